@@ -1,0 +1,57 @@
+"""What a bundle says about itself. docs/bundle.md describes the format."""
+
+from dataclasses import asdict, dataclass
+from typing import Any, Literal
+
+from imlvit_deploy.config import Feed, ModelConfig, Precision, Size
+
+KIND = "imlvit-deploy bundle"
+FORMAT = 1
+
+MANIFEST = "manifest.json"
+MODEL = "model.onnx"
+REFERENCE = "reference.safetensors"
+PROBES = "probes.npz"
+INPUT = "image"
+OUTPUT = "probability"
+
+Form = Literal["hybrid", "folded", "masked", "flash", "tiled"]
+
+
+@dataclass(frozen=True)
+class Graph:
+    """One static ONNX graph: (batch, height, width, 3) uint8 to (batch, height, width) float32."""
+
+    height: int
+    width: int
+    batch: int
+    precision: Precision
+    form: Form
+    file: str
+
+    @property
+    def size(self) -> Size:
+        return Size(self.height, self.width)
+
+
+@dataclass(frozen=True)
+class Manifest:
+    name: str
+    standin: bool
+    config: ModelConfig
+    feed: Feed
+    precision: Precision
+    batch: int
+    graphs: list[Graph]
+    files: dict[str, str]
+    """The SHA-256 of every other file."""
+    versions: dict[str, str]
+    parity: dict[str, dict[str, float]]
+
+    def to_json(self) -> dict[str, Any]:
+        return {"kind": KIND, "format": FORMAT, **asdict(self)}
+
+    @classmethod
+    def from_json(cls, data: dict[str, Any]) -> "Manifest":
+        fields = {key: data[key] for key in cls.__dataclass_fields__}
+        return cls(**fields | {"config": ModelConfig(**data["config"]), "graphs": [Graph(**g) for g in data["graphs"]]})
