@@ -7,10 +7,13 @@ from imlvit_deploy.config import Feed, ModelConfig, Precision, Size
 
 KIND = "imlvit-deploy bundle"
 FORMAT = 1
+MAX_BATCH = 32
 
 MANIFEST = "manifest.json"
 MODEL = "model.onnx"
 REFERENCE = "reference.safetensors"
+WEIGHTS = "weights.bin"
+ENGINES = "engines"
 PROBES = "probes.npz"
 INPUT = "image"
 OUTPUT = "probability"

@@ -49,7 +49,9 @@ def instantiate(template: onnx.ModelProto, spec: Graph, weights: WeightStore) ->
 
     for name in sorted(constants.keys() & {name for node in graph.node for name in node.input}):
         value = numpy_helper.to_array(constants[name])
-        graph.initializer.append(numpy_helper.from_array(value.astype(dtype) if value.dtype == np.float16 else value, name))
+        graph.initializer.append(
+            numpy_helper.from_array(value.astype(dtype) if value.dtype == np.float16 else value, name)
+        )
     graph.initializer.extend(
         weights.initializer(value.name, retyped(value.type.tensor_type.elem_type)) for value in source.input[1:]
     )

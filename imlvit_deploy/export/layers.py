@@ -12,6 +12,8 @@ from torch.nn import functional as F
 
 from imlvit_deploy.config import EPS
 
+DTYPES = {"fp32": torch.float32, "fp16": torch.float16, "bf16": torch.bfloat16}
+
 
 def parameter(value: Tensor) -> nn.Parameter:
     return nn.Parameter(value.detach().float().contiguous(), requires_grad=False)

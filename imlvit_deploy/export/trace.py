@@ -34,7 +34,9 @@ def trace(model: DeployModel, size: Size) -> onnx.ModelProto:
     # Empty tensors stand in for the weights: their pages are never touched.
     tensors: list[Tensor] = [*model.buffers()]
     memo = {id(tensor): torch.empty_like(tensor) for tensor in tensors}
-    memo |= {id(weight): nn.Parameter(torch.empty_like(weight, dtype=torch.float16), False) for weight in model.parameters()}
+    memo |= {
+        id(weight): nn.Parameter(torch.empty_like(weight, dtype=torch.float16), False) for weight in model.parameters()
+    }
     hollow = copy.deepcopy(model, memo)
     hollow.attend = StaticWindows(_placeholder)
     logging.getLogger("torch.onnx").setLevel(logging.ERROR)  # It warns that torchvision is not installed.

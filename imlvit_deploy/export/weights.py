@@ -9,10 +9,9 @@ import torch
 from torch import Tensor
 
 from imlvit_deploy.export.model import DeployModel
-from imlvit_deploy.manifest import REFERENCE
+from imlvit_deploy.manifest import REFERENCE, WEIGHTS
 from imlvit_deploy.reference.model import ImlVit
 
-WEIGHTS = "weights.bin"
 ALIGNMENT = 64
 TORCH_TYPES = {
     onnx.TensorProto.FLOAT: torch.float32,

@@ -118,7 +118,9 @@ def _read(path: Path) -> Any:
                 f"{path} holds a pickled {found[1]}, and loading that could run code. Where you trust the file, "
                 "save its weights alone: torch.save(model.state_dict(), path)."
             ) from None
-        raise InputError(f"{path} is truncated or damaged ({str(error).partition('. ')[0] or 'it ends early'}).") from None
+        raise InputError(
+            f"{path} is truncated or damaged ({str(error).partition('. ')[0] or 'it ends early'})."
+        ) from None
     raise InputError(f"{path} is not a PyTorch or safetensors checkpoint: it starts with {start[:24]!r}.")
 
 

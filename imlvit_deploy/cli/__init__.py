@@ -1,0 +1,36 @@
+"""The command line. Each command imports what it needs when it runs, so that --help is quick."""
+
+import sys
+
+import typer
+
+from imlvit_deploy.cli import bundles, images, measuring
+from imlvit_deploy.cli.console import say
+from imlvit_deploy.errors import ImlVitError
+
+app = typer.Typer(
+    help="Take IML-ViT from a PyTorch checkpoint to verified ONNX graphs and TensorRT engines, and run it.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+)
+app.command()(bundles.export)
+app.command()(bundles.build)
+app.command()(measuring.verify)
+app.command()(measuring.bench)
+app.command(cls=images.OptionalRayAddress)(images.predict)
+app.command()(images.evaluate)
+app.command()(bundles.triton)
+app.command()(measuring.doctor)
+
+
+def main() -> None:
+    try:
+        app(prog_name="imlvit-deploy")
+    except ImlVitError as error:
+        say(f"Error: {error}", error=True)
+        sys.exit(1)
+    except OSError as error:
+        say(f"Error: {error.strerror or error}" + (f": {error.filename}" if error.filename else ""), error=True)
+        sys.exit(1)

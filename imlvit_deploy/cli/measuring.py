@@ -1,0 +1,140 @@
+"""The commands that check things: verify, bench and doctor."""
+
+import re
+from itertools import chain
+from pathlib import Path
+from typing import Annotated, Any
+
+from typer import Option
+
+from imlvit_deploy.cli.console import notice, progress, say, table
+from imlvit_deploy.cli.options import (
+    BackendOption,
+    BundleOption,
+    DeviceOption,
+    JsonOption,
+    ThreadsOption,
+    check_writable,
+)
+from imlvit_deploy.config import Size
+from imlvit_deploy.errors import InputError, ParityError
+
+
+def verify(
+    bundle: BundleOption = None,
+    images: Annotated[
+        Path | None, Option(metavar="PATH", exists=True, help="Your own images too. Needs torch.")
+    ] = None,
+    backend: BackendOption = "auto",
+    device: DeviceOption = "auto",
+) -> None:
+    """Check parity with the reference on this machine."""
+    from imlvit_deploy.bundle import STANDIN_NOTICE, find_bundle
+    from imlvit_deploy.environment import require_reference
+    from imlvit_deploy.folder.discover import discover
+    from imlvit_deploy.parity import LIMITS
+    from imlvit_deploy.runtime import Runtime
+    from imlvit_deploy.verify import verify_images, verify_probes
+
+    files = []
+    if images:
+        require_reference("--images")
+        if not (files := list(map(Path, discover([images]).images))):
+            raise InputError(f"There are no images in {images}.")
+    with progress(), Runtime(find_bundle(bundle), backend, device=device, allow_standin=True) as runtime:
+        manifest = runtime.bundle.manifest
+        if manifest.standin:
+            notice(STANDIN_NOTICE)
+        say(f"{manifest.name} in {runtime.backend}, which computes in {runtime.precision}.")
+        misses = 0
+        for name, parity in chain(verify_probes(runtime), verify_images(runtime, files) if files else ()):
+            misses += not parity.passes(manifest.precision)
+            say(f"{'pass' if parity.passes(manifest.precision) else 'FAIL'}  {name}: {parity}")
+    if misses:
+        raise ParityError(
+            f"{misses} checks miss {manifest.precision} parity. The limits are {LIMITS[manifest.precision]}."
+        )
+    say(f"Within the {manifest.precision} limits.")
+
+
+def bench(
+    bundle: BundleOption = None,
+    json: JsonOption = None,
+    size: Annotated[str | None, Option(metavar="WxH", help="The image size. [default: the canvas]")] = None,
+    seconds: Annotated[float, Option(min=0, help="How long to sample each back end for.")] = 15,
+    backend: BackendOption = "auto",
+    device: DeviceOption = "auto",
+    threads: ThreadsOption = None,
+) -> None:
+    """Time the reference and each usable back end."""
+    from imlvit_deploy.bench.run import benchmark
+    from imlvit_deploy.bundle import STANDIN_NOTICE, Bundle, find_bundle
+    from imlvit_deploy.files import write_json
+    from imlvit_deploy.manifest import MANIFEST
+
+    sides = re.fullmatch(r"([1-9]\d*)x([1-9]\d*)", size or "")
+    if size and not sides:
+        raise InputError(f"--size takes a width and a height, as in 384x256, not {size!r}.")
+    opened = Bundle(find_bundle(bundle))
+    check_writable(json, opened.path / MANIFEST)
+    with progress():
+        report = benchmark(
+            opened, backend, device, threads, Size(int(sides[2]), int(sides[1])) if sides else None, seconds
+        )
+    if json:
+        write_json(json, report)
+    if report["standin"]:
+        notice(STANDIN_NOTICE)
+    hardware = report["hardware"]
+    say(
+        f"{report['bundle']}, {report['size']}, on {hardware.get('gpu', hardware['processor'])}, {hardware['cores']} cores\n"
+    )
+    labels = (
+        "",
+        "precision",
+        "runs",
+        "compute p50/p90/p99, ms",
+        "array to mask p50/p90/p99, ms",
+        "images/s",
+        "speed-up",
+    )
+    labels += ("load, s", "peak RAM, GB", "GPU memory, GB", "mean error", "largest error", "mask flipped")
+    header, *rows = zip(labels, *map(_bench_column, report["results"]), strict=True)
+    table(header, rows)
+    say()
+    for name, cause in report["unusable"].items():
+        say(f"Not timed: {name}. {cause}")
+    if report["missed_parity"]:
+        raise ParityError(f"{', '.join(report['missed_parity'])} missed parity.")
+
+
+def _bench_column(row: dict[str, Any]) -> tuple[str, ...]:
+    def gigabytes(key: str) -> str:
+        return "-" if row[key] is None else f"{row[key] / 1e9:.2f}"
+
+    def times(key: str) -> str:
+        return " / ".join(f"{value:.{0 if value > 100 else 2}f}" for value in row[key].values())
+
+    return (
+        *(row["name"], f"{row['precision']} on {row['device']}", row["runs"], times("compute_ms"), times("latency_ms")),
+        f"{row['images_per_second']:.2f}",
+        f"{row['speedup']:.2f}x" if row["speedup"] else "-",
+        *(f"{row['load_seconds']:.1f}", gigabytes("peak_memory_bytes"), gigabytes("gpu_memory_bytes")),
+        *(f"{row['parity']['mean']:.1e}", f"{row['parity']['largest']:.1e}", f"{row['parity']['flipped']:.3%}"),
+    )
+
+
+def doctor() -> None:
+    """Show what is installed and usable, why not, and how to mend it."""
+    from imlvit_deploy.doctor import backends, conflicts, extras
+    from imlvit_deploy.environment import versions
+
+    say(", ".join(f"{name} {version}" for name, version in versions().items()))
+    for title, findings in (("Back end, in the order auto tries", backends()), ("Extra", extras())):
+        say()
+        table(
+            (title, "Usable", ""),
+            ((subject, "yes" if usable else "no", detail) for subject, usable, detail in findings),
+        )
+    for conflict in conflicts():
+        say(f"\nConflict: {conflict}")

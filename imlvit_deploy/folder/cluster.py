@@ -1,0 +1,133 @@
+"""The job on Ray Data: one Runtime in each worker, running the same `process` as a single process does."""
+
+import json
+import logging
+import secrets
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Any, Self
+from unittest.mock import patch
+
+import numpy as np
+
+from imlvit_deploy.backends import select
+from imlvit_deploy.backends.base import reported
+from imlvit_deploy.environment import cores, require, variables
+from imlvit_deploy.errors import BackendError, BundleError, ImlVitError, InputError
+from imlvit_deploy.files import remove_partials
+from imlvit_deploy.folder import RESULTS
+from imlvit_deploy.folder.outputs import Record, Task, process
+from imlvit_deploy.runtime import Runtime, check_large, open_bundle
+
+LOOPBACK = "127.0.0.1"
+CPU_WORKER_THREADS = 4
+CPU_CHUNK, GPU_CHUNK = 4, 64  # Images for each Ray task: what a killed worker has to do again.
+RETRIES = 3
+log = logging.getLogger(__name__)
+
+
+class Worker:
+    def __init__(self, bundle: Path, identity: str, output: Path, options: dict[str, Any]) -> None:
+        self.bundle, self.identity, self.output, self.options = bundle, identity, output, options
+        self.runtime: Runtime | None = None
+
+    def __call__(self, batch: dict[str, np.ndarray]) -> dict[str, list[str]]:
+        try:  # Ray would bury the message in its own tracebacks, and restart a worker whose constructor raises.
+            self.runtime = self.runtime or self._open()
+            tasks = (Task(*json.loads(task)) for task in batch["item"])
+            return {"record": [json.dumps(record) for record in process(self.runtime, tasks, self.output)]}
+        except (ImlVitError, OSError) as error:
+            return {"record": [json.dumps({"fatal": str(error)})]}
+
+    def _open(self) -> Runtime:
+        if not (self.output / RESULTS).exists():
+            raise InputError(f"{self.output} is not on this machine. Every node needs it, in shared storage.")
+        runtime = Runtime(self.bundle, **self.options)
+        if runtime.bundle.identity != self.identity:
+            raise BundleError(f"{self.bundle} is a different bundle on this machine.")
+        return runtime
+
+
+class Cluster:
+    """`address` is a cluster's, or "local" for a Ray of our own. `options` are the Runtime's."""
+
+    def __init__(self, address: str, bundle: Path, backend: str, options: dict[str, Any]) -> None:
+        require("ray", "--ray")
+        self.bundle = open_bundle(bundle, options["allow_standin"])
+        check_large(self.bundle, options["large"])
+        self.choices, gpu = select(backend, options["device"])
+        if gpu is not None:
+            raise InputError("Ray gives each worker its own GPU. Use --device cuda, without an index.")
+        self.address, self.options = address, options | {"backend": backend}
+        self.stack = ExitStack()
+
+    def __enter__(self) -> Self:
+        with ExitStack() as stack, reported(f"Connecting to Ray at {self.address}"):
+            stack.enter_context(variables(RAY_USAGE_STATS_ENABLED="0"))
+            local = self.address == "local"
+            if local:
+                # The first is what keeps Ray on loopback, despite its name. The token keeps other local users out.
+                token = {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": secrets.token_hex(32)}
+                stack.enter_context(variables(RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER="0", **token))
+            import ray
+
+            stack.callback(ray.shutdown)
+            quiet: dict[str, Any] = {"logging_level": logging.ERROR, "log_to_driver": False}
+            if local:
+                # Even with statistics and the dashboard off, the API server asks the cloud metadata services where
+                # it is. Ray has no switch for that, and Ray Data does not need the server.
+                with patch("ray._private.node.Node.start_api_server"):
+                    ray.init("local", num_cpus=cores(), resources={"TPU": 0}, include_dashboard=False, _node_ip_address=LOOPBACK, **quiet)
+            else:
+                ray.init(self.address, **quiet)
+            self.stack = stack.pop_all()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.stack.close()
+
+    def _layout(self) -> tuple[int, dict[str, int], dict[str, Any]]:
+        """How many workers there can be, what each reserves, and its Runtime's options."""
+        import ray
+
+        nodes = [node["Resources"] for node in ray.nodes() if node["Alive"]]
+        gpus = int(sum(node.get("GPU", 0) for node in nodes))
+        if gpus and self.choices[0].on_gpu:
+            return gpus, {"num_gpus": 1, "num_cpus": 0}, self.options
+        if all(choice.on_gpu for choice in self.choices):
+            raise BackendError("This Ray cluster has no GPU.")
+        cpus = [int(node.get("CPU", 0)) for node in nodes]
+        if not (threads := min(self.options["threads"] or CPU_WORKER_THREADS, max(cpus))):
+            raise BackendError("This Ray cluster has no CPU to run on.")
+        options = self.options | {"threads": threads, "device": "cpu"}
+        return sum(count // threads for count in cpus), {"num_cpus": threads}, options
+
+    def process(self, tasks: Iterable[Task], output: Path) -> Iterator[Record]:
+        items = [json.dumps(task) for task in tasks]
+        if not items:
+            return
+        with reported("The Ray job"):
+            import ray.data
+
+            context = ray.data.DataContext.get_current()
+            context.enable_progress_bars = context.print_on_execution_start = False
+            logging.getLogger("ray.data").setLevel(logging.ERROR)
+            workers, reserved, options = self._layout()
+            chunk = min(GPU_CHUNK if "num_gpus" in reserved else CPU_CHUNK, -(-len(items) // workers))
+            chunks = -(-len(items) // chunk)
+            log.info("Running on %d Ray workers", min(workers, chunks))
+            records = ray.data.from_items(items, override_num_blocks=chunks).map_batches(
+                Worker,
+                batch_size=None,
+                fn_constructor_args=(self.bundle.path, self.bundle.identity, output, options),
+                compute=ray.data.ActorPoolStrategy(size=min(workers, chunks)),
+                max_task_retries=RETRIES,  # Without a limit, an image that kills workers would do so for ever.
+                **reserved,
+            )
+            for batch in records.iter_batches(batch_size=None, prefetch_batches=0):
+                for record in map(json.loads, batch["record"]):
+                    if "fatal" in record:
+                        raise BackendError(f"A Ray worker stopped: {record['fatal']}")
+                    yield record
+        remove_partials(output)  # A killed worker may have left one.

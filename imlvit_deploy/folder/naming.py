@@ -1,0 +1,34 @@
+"""Giving each input outputs of its own, in this run and across runs into one folder."""
+
+import os
+import unicodedata
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+
+from imlvit_deploy.folder import STATE
+from imlvit_deploy.folder.outputs import SUFFIXES
+
+
+def assign_names(images: Mapping[str, str], earlier: Mapping[str, str], output: Path) -> Iterator[tuple[str, str]]:
+    """(path, name) for each image. Both mappings go from a path to a name. A name that is taken gets `~2`, `~3`..."""
+    ignores_case = (output / STATE.upper()).exists()
+
+    def folded(name: str) -> str:
+        return unicodedata.normalize("NFC", name).casefold() if ignores_case else name
+
+    # An earlier input that has gone gives up its name, so a folder that was moved keeps its results.
+    taken = {folded(name) for path, name in earlier.items() if path in images or os.path.lexists(path)}
+    for real in map(Path, map(os.path.realpath, images)):
+        for suffix in SUFFIXES.values():
+            if real.name.endswith(suffix) and real.is_relative_to(output):  # An input where an output could land.
+                taken.add(folded(real.relative_to(output).as_posix().removesuffix(suffix)))
+    copies: dict[str, int] = {}
+    for path, wanted in images.items():
+        name = earlier.get(path)
+        if name is None:
+            name = wanted
+            while folded(name) in taken:
+                copies[wanted] = copies.get(wanted, 1) + 1
+                name = f"{wanted}~{copies[wanted]}"
+            taken.add(folded(name))
+        yield path, name

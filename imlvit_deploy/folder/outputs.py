@@ -1,0 +1,99 @@
+"""From one image's result to its files and its line. The single process and Ray's workers both run `process`."""
+
+import errno
+import io
+from collections.abc import Iterable, Iterator
+from itertools import tee
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import cv2
+import numpy as np
+
+from imlvit_deploy.concurrency import ordered_map
+from imlvit_deploy.errors import InputError
+from imlvit_deploy.files import digest, sha256, write_atomically
+from imlvit_deploy.folder import STATE
+from imlvit_deploy.images.fit import shrunk
+from imlvit_deploy.images.orientation import as_shown
+from imlvit_deploy.images.overlay import encode, overlay
+from imlvit_deploy.images.read import read_photo
+from imlvit_deploy.runtime import Result, Runtime
+
+SUFFIXES = {"mask": ".mask.png", "probability": ".probability.npy", "overlay": ".overlay.jpg"}
+MAX_REGIONS = 100
+THUMBNAIL_SIDE = 192
+
+Record = dict[str, Any]
+
+
+class Task(NamedTuple):
+    path: str
+    name: str
+    """What the outputs are called, before their suffixes."""
+    sha256: str | None
+    settings: str
+    """Stands for the bundle and the options."""
+    kinds: list[str]
+
+
+def output_file(name: str, kind: str) -> str:
+    return f"{STATE}/thumbnails/{digest(name)}.jpg" if kind == "thumbnail" else name + SUFFIXES[kind]
+
+
+def process(runtime: Runtime, tasks: Iterable[Task], output: Path) -> Iterator[Record]:
+    ahead, behind = tee(tasks)
+    results = runtime.predict_many((task.path for task in ahead), return_errors=True)
+    return ordered_map(lambda pair: _finish(*pair, output), zip(behind, results, strict=True), runtime.workers)
+
+
+def _finish(task: Task, result: Result | InputError, output: Path) -> Record:
+    record: Record = {"path": task.path, "name": task.name}
+    source = {"sha256": task.sha256, "settings": task.settings}
+    if isinstance(result, InputError):
+        return record | {"error": str(result)} | source
+    outputs = {}
+    try:
+        for kind in [*task.kinds, "thumbnail"]:
+            file = output_file(task.name, kind)
+            write_atomically(output / file, _content(kind, task, result))
+            outputs[kind] = {"file": file, "sha256": sha256(output / file)}
+    except InputError as error:
+        return record | {"error": str(error)} | source
+    except OSError as error:
+        if error.errno in (errno.ENOSPC, errno.EDQUOT):  # The next image would fare no better.
+            raise
+        return record | {"error": f"Can't write {file}: {error.strerror or error}."} | source
+    return record | describe(result) | {"outputs": outputs} | source
+
+
+def _content(kind: str, task: Task, result: Result) -> bytes | memoryview:
+    if kind == "mask":
+        return encode(result.mask.view(np.uint8) * np.uint8(255), ".png")
+    if kind == "probability":
+        buffer = io.BytesIO()
+        np.save(buffer, result.probability)
+        return buffer.getbuffer()
+    if kind == "overlay":
+        return encode(overlay(as_shown(*read_photo(task.path)), result.probability), ".jpg")
+    assert result.preview is not None
+    small = shrunk(result.preview, THUMBNAIL_SIDE, quick=True)
+    # Averaged, so that a small region is dimmed rather than missed.
+    heat = cv2.resize(result.probability, small.shape[1::-1], interpolation=cv2.INTER_AREA)
+    return encode(overlay(small, heat), ".jpg", cv2.IMWRITE_JPEG_QUALITY, 70)
+
+
+def describe(result: Result) -> Record:
+    height, width = result.probability.shape
+    statistics = cv2.connectedComponentsWithStats(result.mask.view(np.uint8), connectivity=8)[2][1:]
+    largest = statistics[np.argsort(-statistics[:, cv2.CC_STAT_AREA], kind="stable")[:MAX_REGIONS]]
+    return {
+        "width": width,
+        "height": height,
+        "fit": result.fit,
+        "orientation": result.orientation,
+        "tampered_fraction": np.count_nonzero(result.mask) / result.mask.size,
+        "max_probability": float(result.probability.max()),
+        "region_count": len(statistics),
+        "regions": [dict(zip(("x", "y", "width", "height", "pixels"), row, strict=True)) for row in largest.tolist()],
+    }

@@ -1,0 +1,1 @@
+"""Getting users' pixels to the model, and its probabilities back onto them."""

@@ -1,0 +1,52 @@
+"""Checking the arrays that callers pass, in host or device memory."""
+
+from typing import Any, get_args
+
+import numpy as np
+
+from imlvit_deploy.config import Channels
+from imlvit_deploy.errors import InputError
+from imlvit_deploy.images.device import LEGACY_STREAM, DeviceArray, describe
+
+MAX_PIXELS = 250_000_000
+MAX_SIDE = 65_535
+
+
+def check_size(height: int, width: int) -> None:
+    if height < 1 or width < 1:
+        raise InputError(f"{width}x{height} has no pixels")
+    if height * width > MAX_PIXELS or max(height, width) > MAX_SIDE:
+        raise InputError(f"{width}x{height} is over the limit of {MAX_PIXELS:,} pixels, or {MAX_SIDE:,} on a side")
+
+
+def check_choice(name: str, value: Any, choices: Any) -> None:
+    if value not in get_args(choices):
+        raise InputError(f"{name} must be one of {', '.join(map(repr, get_args(choices)))}, not {value!r}.")
+
+
+def as_image(source: Any, channels: Channels = "rgb", stream: int = LEGACY_STREAM) -> np.ndarray | DeviceArray:
+    """A checked (height, width, 3) uint8 image. Host memory comes back as RGB, uncopied if it already was."""
+    image = describe(source, stream) or _on_host(source)
+    if image.dtype != np.uint8:
+        raise InputError(f"An image must be uint8 with values from 0 to 255, not {image.dtype}. Scale and convert it.")
+    if len(image.shape) != 3 or image.shape[2] != 3:
+        raise InputError(f"An image must have the shape (height, width, 3), not {image.shape}.")
+    check_size(*image.shape[:2])
+    if isinstance(image, DeviceArray):
+        image.bgr = channels == "bgr"
+    elif channels == "bgr":
+        import cv2
+
+        return cv2.cvtColor(image, cv2.COLOR_BGR2RGB)
+    return image
+
+
+def _on_host(source: Any) -> np.ndarray:
+    if isinstance(source, np.ndarray):
+        return np.asarray(source)
+    try:
+        return np.from_dlpack(source) if hasattr(source, "__dlpack__") else np.asarray(memoryview(source))
+    except (TypeError, ValueError, BufferError, RuntimeError) as error:
+        raise InputError(
+            f"An image must be a path or a uint8 array of shape (height, width, 3), not {type(source).__name__} ({error})."
+        ) from None

@@ -1,0 +1,44 @@
+"""Pictures of a result."""
+
+import cv2
+import numpy as np
+
+from imlvit_deploy.images.fit import resized
+
+OPACITY = 0.65
+BAND = 256
+
+
+def overlay(pixels: np.ndarray, probability: np.ndarray) -> np.ndarray:
+    """A heat map on an RGB image: clear at 0, through yellow, to red at 1."""
+    probability = resized(probability, *pixels.shape[:2])
+    picture = np.empty(pixels.shape, np.uint8)
+    for top in range(0, len(pixels), BAND):  # In bands, so that a large photo needs no copies in float32.
+        rows = slice(top, top + BAND)
+        heat = np.zeros_like(picture[rows])
+        heat[..., 0], heat[..., 1] = 255, np.clip(510 * (1 - probability[rows]), 0, 255)
+        weight = OPACITY * probability[rows]
+        picture[rows] = cv2.blendLinear(np.ascontiguousarray(pixels[rows]), heat, 1 - weight, weight).reshape(
+            heat.shape
+        )
+    return picture
+
+
+def encode(picture: np.ndarray, suffix: str, *options: int) -> bytes:
+    """A grey or RGB picture as the bytes of an image file."""
+    done, content = cv2.imencode(
+        suffix, cv2.cvtColor(picture, cv2.COLOR_RGB2BGR) if picture.ndim == 3 else picture, options
+    )
+    if not done:
+        raise OSError(f"can't encode a picture of shape {picture.shape} as {suffix}")
+    return content.tobytes()
+
+
+def side_by_side(panels: dict[str, np.ndarray]) -> np.ndarray:
+    """RGB pictures of one size in a row, each under its title."""
+    columns = []
+    for title, panel in panels.items():
+        spare = max(0, 11 * len(title) - panel.shape[1])
+        framed = np.pad(panel, ((28, 4), (4, 4 + spare), (0, 0)), constant_values=255)
+        columns.append(cv2.putText(framed, title, (4, 19), cv2.FONT_HERSHEY_SIMPLEX, 0.5, (0, 0, 0), 1, cv2.LINE_AA))
+    return np.hstack(columns)
