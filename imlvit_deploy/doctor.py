@@ -37,4 +37,4 @@ def conflicts() -> Iterator[str]:
     installed = versions()
     for other, wanted in RIVALS:
         if other in installed and wanted in installed:
-            yield f"{other} and {wanted} overwrite each other: pip uninstall -y {other} {wanted} && pip install {wanted}"
+            yield f"{other} and {wanted} share files: pip uninstall -y {other} {wanted} && pip install {wanted}"

@@ -12,4 +12,4 @@ def edge_band(truth: np.ndarray, width: int = 7) -> np.ndarray:
         raise InputError(f"The edge band's width must be odd and positive, not {width}.")
     cross = cv2.getStructuringElement(cv2.MORPH_CROSS, (width, width))
     inside = (truth > 0).astype(np.uint8)
-    return (cv2.dilate(inside, cross) & cv2.dilate(1 - inside, cross)).astype(bool)
+    return np.logical_and(cv2.dilate(inside, cross), cv2.dilate(1 - inside, cross))

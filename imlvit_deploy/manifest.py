@@ -57,4 +57,6 @@ class Manifest:
     @classmethod
     def from_json(cls, data: dict[str, Any]) -> "Manifest":
         fields = {key: data[key] for key in cls.__dataclass_fields__}
-        return cls(**fields | {"config": ModelConfig(**data["config"]), "graphs": [Graph(**g) for g in data["graphs"]]})
+        fields["config"] = ModelConfig(**data["config"])
+        fields["graphs"] = [Graph(**graph) for graph in data["graphs"]]
+        return cls(**fields)

@@ -22,7 +22,7 @@ PREVIEW_SIDE = 256
 @dataclass(frozen=True, eq=False)
 class Result:
     probability: np.ndarray = field(repr=False)
-    """(height, width) float32: how likely each pixel is to have been tampered with, on the photo as a viewer shows it."""
+    """(height, width) float32: the probability that each pixel was tampered with, on the photo as a viewer shows it."""
     fit: Fit
     """How the image was brought to the model's canvas."""
     orientation: int = 1
@@ -46,7 +46,8 @@ class Job:
     def __init__(self, source: Any, bundle: Bundle, large: Large) -> None:
         pixels, self.orientation = read_photo(source) if is_path(source) else Photo(source)
         canvas = bundle.manifest.config.canvas
-        self.fitted = Fitted(pixels, choose_fit(*pixels.shape[:2], canvas, bundle.manifest.feed, large), canvas)
+        height, width, _ = pixels.shape
+        self.fitted = Fitted(pixels, choose_fit(height, width, canvas, bundle.manifest.feed, large), canvas)
         self.preview = None
         if is_path(source):
             small = self.fitted.pieces[0] if self.fitted.fit == "shrink" else pixels

@@ -51,5 +51,5 @@ def select(backend: str, device: str | int) -> tuple[list[Choice], int | None]:
         raise InputError(f"backend must be auto, onnxruntime, {', '.join(c.name for c in CHOICES)}, not {backend!r}.")
     allowed = [choice for choice in named if kind == "auto" or choice.on_gpu == (kind == "cuda")]
     if not allowed:
-        raise InputError(f"The {backend} back end does not run on device {device!r}.")
+        raise InputError(f"backend={backend!r} does not run on device {device!r}.")
     return allowed, int(index) if index else None

@@ -38,7 +38,7 @@ class Session(ABC):
 
     @abstractmethod
     def time_compute(self) -> float:
-        """Seconds that the graph alone takes on the last input, without copies."""
+        """Seconds that the graph alone takes, without copies."""
 
     @abstractmethod
     def close(self) -> None: ...
@@ -62,8 +62,8 @@ class Backend(ABC):
     @abstractmethod
     def load(self, bundle: Bundle, graph: Graph) -> Session: ...
 
-    def engine(self, bundle: Bundle, graph: Graph) -> Path | None:
-        """The file that `load` builds for this graph, if it builds one."""
+    def engine(self, bundle: Bundle, graph: Graph) -> tuple[Path, str] | None:
+        """The file that `load` has built for this graph, and its SHA-256, if it builds one."""
         return None
 
     def close(self) -> None:  # noqa: B027
@@ -90,7 +90,7 @@ class CpuSession(Session):
     def __init__(
         self, backend: CpuBackend, graph: Graph, infer: Callable[[np.ndarray], Any], rest: Callable[[], Any]
     ) -> None:
-        """`rest` gives back the graph's working memory, which only the graph in use needs."""
+        """`infer` returns a fresh array. `rest` gives back the graph's working memory, which only the graph in use needs."""
         self.backend, self.infer, self.rest = backend, infer, rest
         self.input = np.zeros((1, *graph.size, 3), np.uint8)
 
@@ -100,21 +100,23 @@ class CpuSession(Session):
             refuse_device_memory(self.backend.name)
         height, width, _ = image.shape
         with self.backend.lock:
+            if image.shape == self.input.shape[1:] and image.flags.c_contiguous:
+                return [self._infer(image[None])[0]]
             canvas = self.input[0]
             canvas[:height, :width], canvas[:height, width:], canvas[height:] = image, 0, 0
-            return [self._infer()[0, :height, :width].copy()]
+            return [np.ascontiguousarray(self._infer(self.input)[0, :height, :width])]
 
     def time_compute(self) -> float:
         with self.backend.lock:
             start = time.perf_counter()
-            self._infer()
+            self._infer(self.input)
             return time.perf_counter() - start
 
-    def _infer(self) -> np.ndarray:
+    def _infer(self, canvas: np.ndarray) -> np.ndarray:
         if self.backend.last not in (None, self):
             self.backend.last.rest()
         self.backend.last = self
-        return self.infer(self.input)
+        return self.infer(canvas)
 
     def close(self) -> None:
         with self.backend.lock:

@@ -100,7 +100,7 @@ class Cuda:
 
     def pinned(self, resources: ExitStack, size: int) -> np.ndarray:
         address = self.own(resources, "cuMemHostAlloc", "cuMemFreeHost", size, 0)
-        return np.frombuffer((ctypes.c_uint8 * size).from_address(address), np.uint8)
+        return np.ctypeslib.as_array((ctypes.c_uint8 * size).from_address(address))
 
     def stream(self, resources: ExitStack) -> int:
         return self.own(resources, "cuStreamCreate", "cuStreamDestroy", STREAM_NON_BLOCKING)

@@ -13,7 +13,7 @@ from imlvit_deploy.backends.base import Backend, Session, reported
 from imlvit_deploy.bundle import Bundle
 from imlvit_deploy.config import Size
 from imlvit_deploy.errors import BackendError, ParityError
-from imlvit_deploy.files import digest, sha256, write_json
+from imlvit_deploy.files import digest, write_json
 from imlvit_deploy.manifest import Form, Graph
 from imlvit_deploy.parity import Parity
 
@@ -65,8 +65,8 @@ class Gate:
         return f"passed-{backend.name}-{size}-b{batch}-{key}"
 
     def _engine(self, graph: Graph) -> dict[str, str] | None:
-        path = self.backend.engine(self.bundle, graph)
-        return {"file": path.name, "sha256": sha256(path)} if path else None
+        found = self.backend.engine(self.bundle, graph)
+        return {"file": found[0].name, "sha256": found[1]} if found else None
 
     def _recorded(self, size: Size, batch: int) -> dict[str, Any] | None:
         for _, record in store.records(self.bundle, self._name(size, batch)):
@@ -104,8 +104,7 @@ class Gate:
                     else:
                         losers.callback(self._dismiss, passed, size, batch, form)
             if not passed:
-                missed = [error for error in failures.values() if isinstance(error, ParityError)]
-                raise (missed or list(failures.values()))[0]
+                raise min(failures.values(), key=lambda error: not isinstance(error, ParityError))
             seconds = {
                 form: statistics.median(session.time_compute() for _ in range(TIMED_RUNS))
                 for form, (session, _) in passed.items()
@@ -144,9 +143,10 @@ class Gate:
 
     def _discard(self, session: Session, graph: Graph) -> None:
         session.close()
-        if (engine := self.backend.engine(self.bundle, graph)) and engine.parent == store.writable_folder(self.bundle):
-            engine.unlink()
-            engine.with_suffix(".json").unlink()
+        found = self.backend.engine(self.bundle, graph)
+        if found and found[0].parent == store.writable_folder(self.bundle):
+            found[0].unlink()
+            found[0].with_suffix(".json").unlink()
 
     def revoke(self, size: Size, batch: int) -> None:
         """Forget that a graph has passed, so that it has to pass again."""

@@ -141,6 +141,11 @@ class GpuSession(Session):
         slot = self.slots.get()
         try:
             yield slot
+        except BaseException:  # Work that was left queued would write into the slot under its next user.
+            for stream in (self.backend.stream, slot.stream):
+                with suppress(BackendError), self.backend.lock:
+                    self.cuda.call("cuStreamSynchronize", stream)
+            raise
         finally:
             self.slots.put(slot)
 

@@ -4,6 +4,8 @@ import sys
 import threading
 from typing import Any
 
+import numpy as np
+
 from imlvit_deploy.backends.base import CpuBackend, CpuSession, Session
 from imlvit_deploy.bundle import Bundle
 from imlvit_deploy.config import Precision
@@ -63,8 +65,11 @@ class OpenVino(CpuBackend):
         compiled = self.core.compile_model(model, "CPU", options)
         request = compiled.create_infer_request()
 
-        def infer(canvas: Any) -> Any:
-            return request.infer([canvas], share_inputs=True, share_outputs=True)[0]
+        def infer(canvas: np.ndarray) -> np.ndarray:
+            output = np.empty(canvas.shape[:3], np.float32)
+            request.set_output_tensor(self.ov.Tensor(output, shared_memory=True))
+            request.infer([canvas], share_inputs=True, share_outputs=True)
+            return output
 
         return CpuSession(self, graph, infer, compiled.release_memory)
 

@@ -20,9 +20,9 @@ class TensorRt(GpuBackend):
     def load(self, bundle: Bundle, graph: Graph) -> Session:
         return TensorRtSession(self, bundle, graph)
 
-    def engine(self, bundle: Bundle, graph: Graph) -> Path | None:
+    def engine(self, bundle: Bundle, graph: Graph) -> tuple[Path, str] | None:
         found = self.builder.find(bundle, graph)
-        return found[0] if found else None
+        return (found[0], found[1].sha256) if found else None
 
 
 class TensorRtSession(GpuSession):

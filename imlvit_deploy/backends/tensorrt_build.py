@@ -53,7 +53,7 @@ def library(name: str) -> tuple[Any, Any]:
 
 
 def _monitor(trt: Any, title: str) -> Any:
-    class Monitor(trt.IProgressMonitor):  # type: ignore[name-defined]
+    class Monitor(trt.IProgressMonitor):
         def __init__(self) -> None:
             super().__init__()
             self.steps: dict[str, int] = {}
@@ -106,7 +106,8 @@ class Builder:
                 return found
             path = folder / f"{stem}.engine"
             with _building:
-                self.logger.transcript = transcript = []
+                transcript: list[str] = []
+                self.logger.transcript = transcript
                 try:
                     plan = self._build(bundle.path / graph.file, graph, folder / f"timing-{digest(self.target)}.cache")
                 finally:

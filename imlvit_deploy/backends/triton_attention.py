@@ -41,7 +41,7 @@ def kernel(
     LOG2_E: tl.constexpr = 1.4426950408889634
     ACROSS: tl.constexpr = (KEY_WIDTH + SIDE - 1) // SIDE
     WINDOWS: tl.constexpr = ACROSS * ((KEY_HEIGHT + SIDE - 1) // SIDE)
-    WIDE: tl.constexpr = QUERY_WIDTH if QUERY_WIDTH < SIDE else SIDE  # noqa: FURB136, RUF100
+    WIDE: tl.constexpr = QUERY_WIDTH if QUERY_WIDTH < SIDE else SIDE
     WHOLE_TILES: tl.constexpr = (
         (WINDOWS == 1) & (KEY_HEIGHT * KEY_WIDTH == KEY_PITCH * KEY_PITCH) & (SIDE == KEY_PITCH) & (FEATURES == LANES)
     )
@@ -101,11 +101,14 @@ def kernel(
     tl.store(output + first_query * FEATURES + query_cells, result, query_mask)
 
 
-def settings(q: Tensor, k: Tensor, side: int) -> tuple[dict[str, Any], dict[str, int]]:
-    """The kernel's constants, and its launch options."""
+# Which is faster depends on the GPU's registers and cache, so each shape is timed once. The results are the same.
+TILINGS = [triton.Config({"QUERY_TILE": 64}, num_warps=4), triton.Config({"QUERY_TILE": 128}, num_warps=8)]
+tuned_kernel = triton.autotune(TILINGS, key=["QUERY_HEIGHT", "QUERY_WIDTH", "SIDE", "FEATURES"])(kernel)
+
+
+def constants(q: Tensor, k: Tensor, side: int) -> dict[str, Any]:
     features = q.shape[3] // HEADS
-    wide_tiles = WINDOW < side <= 64 and q.element_size() == 2
-    constants = {
+    return {
         "QUERY_HEIGHT": q.shape[1],
         "QUERY_WIDTH": q.shape[2],
         "KEY_HEIGHT": k.shape[1],
@@ -115,20 +118,23 @@ def settings(q: Tensor, k: Tensor, side: int) -> tuple[dict[str, Any], dict[str,
         "FEATURES": features,
         "SCALE": features**-0.5,
         "LANES": max(SMALLEST_PRODUCT, triton.next_power_of_2(features)),
-        "QUERY_TILE": 128 if wide_tiles else 64,
         "KEY_PITCH": max(SMALLEST_PRODUCT, triton.next_power_of_2(side)),
         "KEY_ROWS": 2 if side == WINDOW else 1,
     }
-    return constants, {"num_warps": 8 if wide_tiles else 4, "num_stages": 3 if q.element_size() == 2 else 1}
 
 
 @torch.library.custom_op("imlvit_deploy::attention", mutates_args=())
 def _attention(q: Tensor, k: Tensor, v: Tensor, terms: Tensor, side: int) -> Tensor:
-    constants, options = settings(q, k, side)
     output = q.new_empty(q.shape)
-    tiles = triton.cdiv(min(side, q.shape[1]) * min(side, q.shape[2]), constants["QUERY_TILE"])
+    queries = min(side, q.shape[1]) * min(side, q.shape[2])
     windows = len(k) * triton.cdiv(k.shape[1], side) * triton.cdiv(k.shape[2], side)
-    kernel[tiles, HEADS, windows](*(x.contiguous() for x in (q, k, v, terms)), output, **constants, **options)
+    # fp32 is there for checking, not for speed, and its larger tiles would not fit in shared memory.
+    launcher, tiling = (
+        (tuned_kernel, {}) if q.is_cuda and q.element_size() == 2 else (kernel, {"QUERY_TILE": 64, "num_stages": 1})
+    )
+    launcher[lambda chosen: (triton.cdiv(queries, chosen["QUERY_TILE"]), HEADS, windows)](
+        *(x.contiguous() for x in (q, k, v, terms)), output, **constants(q, k, side), **tiling, enable_fp_fusion=True
+    )
     return output
 
 

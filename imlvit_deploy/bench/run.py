@@ -47,7 +47,8 @@ def benchmark(
     probe = bundle.probes(bundle.size_for(*size))[0]
     choices, gpu = select(backend, device)
     report = {"bundle": bundle.manifest.name, "standin": bundle.manifest.standin, "size": str(size), **machine()}
-    rows, unusable, missed = [], {}, []
+    rows: list[dict[str, Any]] = []
+    unusable, missed = {}, []
 
     def attempt(name: str, factory: Callable[[], Runner], on_gpu: bool) -> None:
         log.info("Timing %s", name)

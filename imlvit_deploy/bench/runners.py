@@ -5,10 +5,10 @@ from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from itertools import repeat
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
+from imlvit_deploy.backends.base import Session
 from imlvit_deploy.config import THRESHOLD
 
 Images = Sequence[np.ndarray]
@@ -44,7 +44,7 @@ class RuntimeRunner(Runner):
         self.runtime = Runtime(bundle, backend, device=device, threads=threads, allow_standin=True)
         self.precision, self.device = self.runtime.precision, self.runtime.device
 
-    def session(self, images: Images) -> Any:
+    def session(self, images: Images) -> Session:
         return self.runtime.gate.session(self.runtime.bundle.size_for(*images[0].shape[:2]), len(images))
 
     def predict(self, images: Images) -> list[np.ndarray]:

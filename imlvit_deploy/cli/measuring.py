@@ -19,6 +19,11 @@ from imlvit_deploy.cli.options import (
 from imlvit_deploy.config import Size
 from imlvit_deploy.errors import InputError, ParityError
 
+BENCH_LABELS = (
+    *("", "precision", "runs", "compute p50/p90/p99, ms", "array to mask p50/p90/p99, ms", "images/s", "speed-up"),
+    *("load, s", "peak RAM, GB", "GPU memory, GB", "mean error", "largest error", "mask flipped"),
+)
+
 
 def verify(
     bundle: BundleOption = None,
@@ -86,20 +91,9 @@ def bench(
     if report["standin"]:
         notice(STANDIN_NOTICE)
     hardware = report["hardware"]
-    say(
-        f"{report['bundle']}, {report['size']}, on {hardware.get('gpu', hardware['processor'])}, {hardware['cores']} cores\n"
-    )
-    labels = (
-        "",
-        "precision",
-        "runs",
-        "compute p50/p90/p99, ms",
-        "array to mask p50/p90/p99, ms",
-        "images/s",
-        "speed-up",
-    )
-    labels += ("load, s", "peak RAM, GB", "GPU memory, GB", "mean error", "largest error", "mask flipped")
-    header, *rows = zip(labels, *map(_bench_column, report["results"]), strict=True)
+    where = hardware.get("gpu", hardware["processor"])
+    say(f"{report['bundle']}, {report['size']}, on {where}, {hardware['cores']} cores\n")
+    header, *rows = zip(BENCH_LABELS, *map(_bench_column, report["results"]), strict=True)
     table(header, rows)
     say()
     for name, cause in report["unusable"].items():

@@ -74,7 +74,8 @@ def evaluate(
     comparison: Comparison | None = None,
     on_image: Callable[[], object] = lambda: None,
 ) -> dict[str, Any]:
-    images, skipped = [], list(dataset.skipped)
+    images: list[Scores] = []
+    skipped = list(dataset.skipped)
     results = runtime.predict_many((sample.image for sample in dataset.samples), return_errors=True)
     for sample, result in zip(dataset.samples, results, strict=True):
         on_image()

@@ -5,6 +5,7 @@ that was half precision rounded to it and back.
 """
 
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import onnx
@@ -20,6 +21,7 @@ MOVES_ONLY = {"Reshape", "Transpose", "Slice", "Pad", "Concat", "Split", "Where"
 class Rounded:
     def __init__(self, path: Path) -> None:
         self.folder = path.parent
+        self.session: Any = None
         self.model = onnx.shape_inference.infer_shapes(onnx.load(path, load_external_data=False))
         graph = self.model.graph
         types = {value.name: value.type.tensor_type.elem_type for value in graph.value_info}
@@ -44,7 +46,11 @@ class Rounded:
 
     def run(self, image: np.ndarray) -> np.ndarray:
         """The probabilities for an image of the graph's size."""
-        return self._run(self.model, image)[0][0]
+        return self.run_batch(image[None])[0]
+
+    def run_batch(self, images: np.ndarray) -> np.ndarray:
+        self.session = self.session or self._open(self.model)
+        return self.session.run(None, {INPUT: images})[0]
 
     def first_overflow(self, image: np.ndarray) -> str | None:
         """The layer in which a value first leaves the half-precision range."""
@@ -55,18 +61,19 @@ class Rounded:
             total = f"{node.output[0]}/total"
             model.graph.node.append(helper.make_node("ReduceSum", node.output, [total], keepdims=0))
             model.graph.output.append(helper.make_tensor_value_info(total, TensorProto.FLOAT, []))
-        totals = self._run(model, image)[1:]
+        self.session = None  # Two would double the memory.
+        totals = self._open(model).run(None, {INPUT: image[None]})[1:]
         return next(
             (n.name.partition("/")[0] for n, t in zip(watched, totals, strict=True) if not np.isfinite(t)), None
         )
 
-    def _run(self, model: onnx.ModelProto, image: np.ndarray) -> list[np.ndarray]:
+    def _open(self, model: onnx.ModelProto) -> Any:
         ort, options = import_onnxruntime(), session_options()
         options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL  # It would drop the casts.
         options.execution_order = ort.ExecutionOrder.PRIORITY_BASED
         options.enable_mem_pattern = options.enable_mem_reuse = False
         options.add_session_config_entry("session.model_external_initializers_file_folder_path", str(self.folder))
-        return ort.InferenceSession(model.SerializeToString(), options, [CPU]).run(None, {INPUT: image[None]})
+        return ort.InferenceSession(model.SerializeToString(), options, [CPU])
 
 
 def _cast(source: str, target: str, data_type: int) -> onnx.NodeProto:

@@ -16,13 +16,14 @@ import torch
 from onnx_ir.passes.common import LiftConstantsToInitializersPass
 from torch import Tensor, nn
 
-from imlvit_deploy.config import Size
+from imlvit_deploy.config import ModelConfig, Size
 from imlvit_deploy.export.attention import StaticWindows
 from imlvit_deploy.export.model import DeployModel
 from imlvit_deploy.manifest import INPUT, OUTPUT
 
 OPSET = 20
 PLACEHOLDER = "imlvit"
+_templates: dict[tuple[ModelConfig, Size], onnx.ModelProto] = {}
 
 
 def _placeholder(q: Tensor, k: Tensor, v: Tensor, rows: Tensor, columns: Tensor) -> Tensor:
@@ -31,6 +32,14 @@ def _placeholder(q: Tensor, k: Tensor, v: Tensor, rows: Tensor, columns: Tensor)
 
 
 def trace(model: DeployModel, size: Size) -> onnx.ModelProto:
+    """The template, which depends on the model's configuration and not on its weights."""
+    key = (model.encoder_net.config, size)
+    if key not in _templates:
+        _templates[key] = _trace(model, size)
+    return _templates[key]
+
+
+def _trace(model: DeployModel, size: Size) -> onnx.ModelProto:
     # Empty tensors stand in for the weights: their pages are never touched.
     tensors: list[Tensor] = [*model.buffers()]
     memo = {id(tensor): torch.empty_like(tensor) for tensor in tensors}

@@ -13,7 +13,7 @@ from imlvit_deploy.manifest import REFERENCE, WEIGHTS
 from imlvit_deploy.reference.model import ImlVit
 
 ALIGNMENT = 64
-TORCH_TYPES = {
+TORCH_TYPES: dict[int, torch.dtype] = {
     onnx.TensorProto.FLOAT: torch.float32,
     onnx.TensorProto.FLOAT16: torch.float16,
     onnx.TensorProto.BFLOAT16: torch.bfloat16,

@@ -1,6 +1,7 @@
 """An export from start to end: probes, graphs, the parity gate, and the manifest."""
 
 import logging
+from contextlib import closing
 from dataclasses import asdict, replace
 from pathlib import Path
 
@@ -40,7 +41,8 @@ def export(
     sizes = config.graph_sizes()[-1 if feed == "stretch" else 0 :]
     with staged(output) as folder:
         _write_probes(folder, checkpoint.model, sizes)
-        graphs = _write_graphs(folder, checkpoint.model, sizes, precision, batch)
+        notes = {"feed": feed, "standin": str(checkpoint.standin).lower()}  # For callers that read only the graph.
+        graphs = _write_graphs(folder, checkpoint.model, sizes, precision, batch, notes)
         files = {path.name: sha256(path) for path in sorted(folder.iterdir())}
         name = f"{checkpoint.name}-{precision}"
         manifest = Manifest(name, checkpoint.standin, config, feed, precision, batch, graphs, files, versions(), {})
@@ -66,7 +68,9 @@ def _write_probes(folder: Path, model: ImlVit, sizes: list[Size]) -> None:
     np.savez(folder / PROBES, allow_pickle=False, **arrays)
 
 
-def _write_graphs(folder: Path, model: ImlVit, sizes: list[Size], precision: Precision, batch: int) -> list[Graph]:
+def _write_graphs(
+    folder: Path, model: ImlVit, sizes: list[Size], precision: Precision, batch: int, notes: dict[str, str]
+) -> list[Graph]:
     deploy = DeployModel(model)
     weights = WeightStore(folder, model, deploy)
     kinds: list[tuple[int, Precision, Form]] = [(1, "fp32", form) for form in CPU_FORMS]
@@ -78,7 +82,9 @@ def _write_graphs(folder: Path, model: ImlVit, sizes: list[Size], precision: Pre
         for count, dtype, form in dict.fromkeys(kinds):
             main = (size, count, form) == (sizes[-1], batch, GPU_FORMS[0])
             graph = Graph(*size, count, dtype, form, MODEL if main else f"{size}-b{count}-{dtype}-{form}.onnx")
-            (folder / graph.file).write_bytes(instantiate(template, graph, weights).SerializeToString())
+            proto = instantiate(template, graph, weights)
+            onnx.helper.set_model_props(proto, notes)
+            (folder / graph.file).write_bytes(proto.SerializeToString())
             graphs.append(graph)
     onnx.checker.check_model(folder / MODEL, full_check=True)
     return graphs
@@ -86,22 +92,21 @@ def _write_graphs(folder: Path, model: ImlVit, sizes: list[Size], precision: Pre
 
 def _check(bundle: Bundle) -> dict[str, dict[str, float]]:
     """The smallest and the whole graph as a GPU would round them, then every size as the CPU will run it."""
-    precision = bundle.manifest.precision
-    figures = {}
-    for size in dict.fromkeys((bundle.sizes[0], bundle.sizes[-1])):
-        log.info("Checking the %s graph with %s rounding", size, precision)
-        graph = Rounded(bundle.path / bundle.graph(size, 1, precision, GPU_FORMS[0]).file)
-        image, expected = bundle.probes(size)[0]
-        actual = graph.run(image)
-        if not np.isfinite(actual).all() and (layer := graph.first_overflow(image)):
-            raise ParityError(f"Values in {layer} overflow {precision}. Export with --precision bf16 or fp32.")
-        parity = Parity.between(actual, expected).enforce(precision, f"The {size} graph")
-        figures[f"{size} {precision}"] = asdict(parity)
-    gate = open_backend(bundle, device="cpu")
-    try:
+    ends = dict.fromkeys((bundle.sizes[0], bundle.sizes[-1]))
+    figures = {f"{size} {bundle.manifest.precision}": asdict(_check_rounded(bundle, size)) for size in ends}
+    with closing(open_backend(bundle, device="cpu")) as gate:
         for size in bundle.sizes:
             gate.session(size)
             figures[f"{size} {gate.backend.name}"] = gate.records[size, 1]["parity"]
-    finally:
-        gate.close()
     return figures
+
+
+def _check_rounded(bundle: Bundle, size: Size) -> Parity:
+    precision = bundle.manifest.precision
+    log.info("Checking the %s graph with %s rounding", size, precision)
+    graph = Rounded(bundle.path / bundle.graph(size, 1, precision, GPU_FORMS[0]).file)
+    image, expected = bundle.probes(size)[0]
+    actual = graph.run(image)
+    if not np.isfinite(actual).all() and (layer := graph.first_overflow(image)):
+        raise ParityError(f"Values in {layer} overflow {precision}. Export with --precision bf16 or fp32.")
+    return Parity.between(actual, expected).enforce(precision, f"The {size} graph")

@@ -3,6 +3,7 @@
 import json
 import logging
 import secrets
+import shutil
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack
 from pathlib import Path
@@ -15,15 +16,16 @@ from imlvit_deploy.backends import select
 from imlvit_deploy.backends.base import reported
 from imlvit_deploy.environment import cores, require, variables
 from imlvit_deploy.errors import BackendError, BundleError, ImlVitError, InputError
-from imlvit_deploy.files import remove_partials
-from imlvit_deploy.folder import RESULTS
+from imlvit_deploy.files import digest, remove_partials
+from imlvit_deploy.folder import RESULTS, STATE
 from imlvit_deploy.folder.outputs import Record, Task, process
 from imlvit_deploy.runtime import Runtime, check_large, open_bundle
 
 LOOPBACK = "127.0.0.1"
 CPU_WORKER_THREADS = 4
 CPU_CHUNK, GPU_CHUNK = 4, 64  # Images for each Ray task: what a killed worker has to do again.
-RETRIES = 3
+MAX_DEATHS = 3
+ATTEMPTS = f"{STATE}/attempts"
 log = logging.getLogger(__name__)
 
 
@@ -34,15 +36,26 @@ class Worker:
 
     def __call__(self, batch: dict[str, np.ndarray]) -> dict[str, list[str]]:
         try:  # Ray would bury the message in its own tracebacks, and restart a worker whose constructor raises.
-            self.runtime = self.runtime or self._open()
-            tasks = (Task(*json.loads(task)) for task in batch["item"])
-            return {"record": [json.dumps(record) for record in process(self.runtime, tasks, self.output)]}
+            return {"record": list(map(json.dumps, self._records([Task(*json.loads(item)) for item in batch["item"]])))}
         except (ImlVitError, OSError) as error:
             return {"record": [json.dumps({"fatal": str(error)})]}
 
-    def _open(self) -> Runtime:
+    def _records(self, tasks: list[Task]) -> Iterable[Record]:
         if not (self.output / RESULTS).exists():
             raise InputError(f"{self.output} is not on this machine. Every node needs it, in shared storage.")
+        # Ray gives a dead worker's chunk to another for ever, even if it is an image that kills them.
+        with (self.output / ATTEMPTS / digest(tasks)).open("ab") as tally:
+            deaths = tally.tell()
+            tally.write(b".")
+        if deaths >= MAX_DEATHS:
+            cause = (
+                f"{deaths} workers died on it or on one of its {len(tasks) - 1} neighbours, perhaps for lack of memory"
+            )
+            return [task.record(error=f"Can't analyse {task.path}: {cause}.") for task in tasks]
+        self.runtime = self.runtime or self._open()
+        return process(self.runtime, tasks, self.output)
+
+    def _open(self) -> Runtime:
         runtime = Runtime(self.bundle, **self.options)
         if runtime.bundle.identity != self.identity:
             raise BundleError(f"{self.bundle} is a different bundle on this machine.")
@@ -59,12 +72,13 @@ class Cluster:
         self.choices, gpu = select(backend, options["device"])
         if gpu is not None:
             raise InputError("Ray gives each worker its own GPU. Use --device cuda, without an index.")
-        self.address, self.options = address, options | {"backend": backend}
+        self.address = address
+        self.options: dict[str, Any] = options | {"backend": backend}
         self.stack = ExitStack()
 
     def __enter__(self) -> Self:
         with ExitStack() as stack, reported(f"Connecting to Ray at {self.address}"):
-            stack.enter_context(variables(RAY_USAGE_STATS_ENABLED="0"))
+            stack.enter_context(variables(RAY_USAGE_STATS_ENABLED="0", RAY_BACKEND_LOG_LEVEL="fatal"))
             local = self.address == "local"
             if local:
                 # The first is what keeps Ray on loopback, despite its name. The token keeps other local users out.
@@ -78,7 +92,14 @@ class Cluster:
                 # Even with statistics and the dashboard off, the API server asks the cloud metadata services where
                 # it is. Ray has no switch for that, and Ray Data does not need the server.
                 with patch("ray._private.node.Node.start_api_server"):
-                    ray.init("local", num_cpus=cores(), resources={"TPU": 0}, include_dashboard=False, _node_ip_address=LOOPBACK, **quiet)
+                    ray.init(
+                        "local",
+                        num_cpus=cores(),
+                        resources={"TPU": 0},
+                        include_dashboard=False,
+                        _node_ip_address=LOOPBACK,
+                        **quiet,
+                    )
             else:
                 ray.init(self.address, **quiet)
             self.stack = stack.pop_all()
@@ -87,7 +108,7 @@ class Cluster:
     def __exit__(self, *_: object) -> None:
         self.stack.close()
 
-    def _layout(self) -> tuple[int, dict[str, int], dict[str, Any]]:
+    def _layout(self) -> tuple[int, dict[str, Any], dict[str, Any]]:
         """How many workers there can be, what each reserves, and its Runtime's options."""
         import ray
 
@@ -107,6 +128,8 @@ class Cluster:
         items = [json.dumps(task) for task in tasks]
         if not items:
             return
+        shutil.rmtree(output / ATTEMPTS, ignore_errors=True)
+        (output / ATTEMPTS).mkdir()
         with reported("The Ray job"):
             import ray.data
 
@@ -122,7 +145,6 @@ class Cluster:
                 batch_size=None,
                 fn_constructor_args=(self.bundle.path, self.bundle.identity, output, options),
                 compute=ray.data.ActorPoolStrategy(size=min(workers, chunks)),
-                max_task_retries=RETRIES,  # Without a limit, an image that kills workers would do so for ever.
                 **reserved,
             )
             for batch in records.iter_batches(batch_size=None, prefetch_batches=0):
@@ -130,4 +152,5 @@ class Cluster:
                     if "fatal" in record:
                         raise BackendError(f"A Ray worker stopped: {record['fatal']}")
                     yield record
+        shutil.rmtree(output / ATTEMPTS)
         remove_partials(output)  # A killed worker may have left one.

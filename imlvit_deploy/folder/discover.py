@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from pathlib import Path, PurePosixPath
 
 from imlvit_deploy.folder import STATE
-from imlvit_deploy.folder.outputs import SUFFIXES
+from imlvit_deploy.folder.outputs import SUFFIXES, written_here
 from imlvit_deploy.images.read import looks_like_image
 
 NAMED_EXAMPLES = 3
@@ -21,15 +21,22 @@ class Found:
 
 
 def discover(paths: Iterable[Path], output: Path | None = None) -> Found:
-    """A file that is named is always taken, and so is a folder that can't be listed: each then gets its error."""
+    """A named file is taken whatever it holds, and so is a folder that can't be listed: each then gets its error."""
     found = Found()
     output = output and output.resolve()
     for given in paths:
         if given.is_dir():
             _walk(given.resolve(), output, found)
-        else:
-            found.images.setdefault(str(given.parent.resolve() / given.name), given.name)
+        elif not _is_output(path := given.parent.resolve() / given.name):  # As `*.png --output .` would pass again.
+            found.images.setdefault(str(path), given.name)
     return found
+
+
+def _is_output(path: Path) -> bool:
+    suffix = next(filter(path.name.endswith, SUFFIXES.values()), None)
+    return suffix is not None and any(
+        written_here(folder, path.relative_to(folder).as_posix().removesuffix(suffix)) for folder in path.parents
+    )
 
 
 def _walk(root: Path, output: Path | None, found: Found) -> None:
@@ -38,7 +45,6 @@ def _walk(root: Path, output: Path | None, found: Found) -> None:
 
     seen = {root}
     for place, folders, files in os.walk(root, onerror=lambda error: add(Path(error.filename)), followlinks=True):
-        earlier_output = STATE in folders or any((parent / STATE).is_dir() for parent in Path(place).resolve().parents)
         entered = []
         for name in sorted(folders):
             link, real = Path(place, name), Path(place, name).resolve()
@@ -50,7 +56,7 @@ def _walk(root: Path, output: Path | None, found: Found) -> None:
         folders[:] = entered
         for name in sorted(files):
             path = Path(place, name)
-            if earlier_output and name.endswith(tuple(SUFFIXES.values())):
+            if _is_output(path):
                 continue
             if looks_like_image(path):
                 add(path)

@@ -42,7 +42,7 @@ class Ledger:
             except (ValueError, KeyError, TypeError):
                 if line.endswith(b"\n") or not LINE_START.startswith(line[: len(LINE_START)].rstrip(b"\0")):
                     raise InputError(
-                        f"Line {number} of {self.path} is not one of this tool's. Move the file, or choose another --output."
+                        f"Line {number} of {self.path} is not this tool's. Move the file, or change --output."
                     ) from None
                 self.file.truncate(offset)  # A kill cut the last line short.
                 return

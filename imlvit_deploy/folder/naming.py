@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 
 from imlvit_deploy.folder import STATE
-from imlvit_deploy.folder.outputs import SUFFIXES
+from imlvit_deploy.folder.outputs import SUFFIXES, written_here
 
 
 def assign_names(images: Mapping[str, str], earlier: Mapping[str, str], output: Path) -> Iterator[tuple[str, str]]:
@@ -18,16 +18,20 @@ def assign_names(images: Mapping[str, str], earlier: Mapping[str, str], output: 
 
     # An earlier input that has gone gives up its name, so a folder that was moved keeps its results.
     taken = {folded(name) for path, name in earlier.items() if path in images or os.path.lexists(path)}
-    for real in map(Path, map(os.path.realpath, images)):
-        for suffix in SUFFIXES.values():
-            if real.name.endswith(suffix) and real.is_relative_to(output):  # An input where an output could land.
-                taken.add(folded(real.relative_to(output).as_posix().removesuffix(suffix)))
+
+    def free(name: str) -> bool:
+        if folded(name) in taken:
+            return False
+        return written_here(output, name) or not any(
+            os.path.lexists(output / (name + end)) for end in SUFFIXES.values()
+        )
+
     copies: dict[str, int] = {}
     for path, wanted in images.items():
         name = earlier.get(path)
         if name is None:
             name = wanted
-            while folded(name) in taken:
+            while not free(name):
                 copies[wanted] = copies.get(wanted, 1) + 1
                 name = f"{wanted}~{copies[wanted]}"
             taken.add(folded(name))

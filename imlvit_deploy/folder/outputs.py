@@ -36,9 +36,17 @@ class Task(NamedTuple):
     """Stands for the bundle and the options."""
     kinds: list[str]
 
+    def record(self, **fields: Any) -> Record:
+        return {"path": self.path, "name": self.name, **fields, "sha256": self.sha256, "settings": self.settings}
+
 
 def output_file(name: str, kind: str) -> str:
     return f"{STATE}/thumbnails/{digest(name)}.jpg" if kind == "thumbnail" else name + SUFFIXES[kind]
+
+
+def written_here(output: Path, name: str) -> bool:
+    """Whether files under this name are ours rather than the user's. The thumbnail is written first, as the claim."""
+    return (output / output_file(name, "thumbnail")).exists()
 
 
 def process(runtime: Runtime, tasks: Iterable[Task], output: Path) -> Iterator[Record]:
@@ -48,23 +56,21 @@ def process(runtime: Runtime, tasks: Iterable[Task], output: Path) -> Iterator[R
 
 
 def _finish(task: Task, result: Result | InputError, output: Path) -> Record:
-    record: Record = {"path": task.path, "name": task.name}
-    source = {"sha256": task.sha256, "settings": task.settings}
     if isinstance(result, InputError):
-        return record | {"error": str(result)} | source
+        return task.record(error=str(result))
     outputs = {}
     try:
-        for kind in [*task.kinds, "thumbnail"]:
+        for kind in ["thumbnail", *task.kinds]:
             file = output_file(task.name, kind)
             write_atomically(output / file, _content(kind, task, result))
             outputs[kind] = {"file": file, "sha256": sha256(output / file)}
     except InputError as error:
-        return record | {"error": str(error)} | source
+        return task.record(error=str(error))
     except OSError as error:
         if error.errno in (errno.ENOSPC, errno.EDQUOT):  # The next image would fare no better.
             raise
-        return record | {"error": f"Can't write {file}: {error.strerror or error}."} | source
-    return record | describe(result) | {"outputs": outputs} | source
+        return task.record(error=f"Can't write {file}: {error.strerror or error}.")
+    return task.record(**describe(result), outputs=outputs)
 
 
 def _content(kind: str, task: Task, result: Result) -> bytes | memoryview:

@@ -62,7 +62,8 @@ def _page(output: Path, ledger: Ledger, bundle: Bundle, settings: str) -> Iterat
     ) -> Iterator[str]:
         for start in range(0, len(listed), SECTION):
             part = listed[start : start + SECTION]
-            yield f"<details{' open' * (unfold and not start)}><summary>{title} {start + 1:,} to {start + len(part):,}</summary>"
+            yield "<details open>" if unfold and not start else "<details>"
+            yield f"<summary>{title} {start + 1:,} to {start + len(part):,}</summary>"
             yield f'<div class="{kind}">{"".join(map(item, ledger.records(part)))}</div></details>\n'
 
     yield from sections("Failed:", failed, "failures", _failure, unfold=len(failed) <= 10)
@@ -72,7 +73,7 @@ def _page(output: Path, ledger: Ledger, bundle: Bundle, settings: str) -> Iterat
 
 def _failure(record: Record) -> str:
     # A report gets passed around, so it names files from the input folder down.
-    cause = record["error"].removeprefix(f"Can't read {record['path']}: ")
+    cause = record["error"].rpartition(f"{record['path']}: ")[2]
     return f"<p><bdi>{escape(record['name'])}</bdi>: {escape(cause)}</p>"
 
 

@@ -48,5 +48,5 @@ def _on_host(source: Any) -> np.ndarray:
         return np.from_dlpack(source) if hasattr(source, "__dlpack__") else np.asarray(memoryview(source))
     except (TypeError, ValueError, BufferError, RuntimeError) as error:
         raise InputError(
-            f"An image must be a path or a uint8 array of shape (height, width, 3), not {type(source).__name__} ({error})."
+            f"An image must be a path or a (height, width, 3) uint8 array, not {type(source).__name__} ({error})."
         ) from None

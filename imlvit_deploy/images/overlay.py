@@ -10,7 +10,7 @@ BAND = 256
 
 
 def overlay(pixels: np.ndarray, probability: np.ndarray) -> np.ndarray:
-    """A heat map on an RGB image: clear at 0, through yellow, to red at 1."""
+    """A heat map: clear at 0, through yellow, to red at 1. The photo turns grey, so its reds are not taken for it."""
     probability = resized(probability, *pixels.shape[:2])
     picture = np.empty(pixels.shape, np.uint8)
     for top in range(0, len(pixels), BAND):  # In bands, so that a large photo needs no copies in float32.
@@ -18,9 +18,8 @@ def overlay(pixels: np.ndarray, probability: np.ndarray) -> np.ndarray:
         heat = np.zeros_like(picture[rows])
         heat[..., 0], heat[..., 1] = 255, np.clip(510 * (1 - probability[rows]), 0, 255)
         weight = OPACITY * probability[rows]
-        picture[rows] = cv2.blendLinear(np.ascontiguousarray(pixels[rows]), heat, 1 - weight, weight).reshape(
-            heat.shape
-        )
+        grey = cv2.cvtColor(cv2.cvtColor(pixels[rows], cv2.COLOR_RGB2GRAY), cv2.COLOR_GRAY2RGB)
+        picture[rows] = cv2.blendLinear(grey, heat, 1 - weight, weight).reshape(heat.shape)
     return picture
 
 

@@ -1,0 +1,153 @@
+import os
+import struct
+import zlib
+
+import cv2
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from PIL import Image, ImageOps
+
+from imlvit_deploy import InputError
+from imlvit_deploy.images.fit import Fitted, shrunk
+from imlvit_deploy.images.orientation import as_shown, as_stored
+from imlvit_deploy.images.read import looks_like_image, read_photo
+from tests.support import orientation_tag, picture, save
+
+PIXELS = picture(40, 56)
+FORMATS = ["JPEG", "PNG", "TIFF", "WEBP", "BMP", "AVIF"]
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize(
+    ("kind", "mode", "options"),
+    [
+        *((kind, "RGB", {}) for kind in FORMATS),
+        *(("JPEG", mode, {}) for mode in ("L", "CMYK")),
+        *(("PNG", mode, {}) for mode in ("1", "P", "LA", "RGBA")),
+        ("JPEG", "RGB", {"progressive": True}),
+        ("MPO", "RGB", {"save_all": True, "append_images": [Image.new("RGB", (8, 8))]}),
+        ("PNG", "P", {"transparency": bytes(range(100))}),
+        ("TIFF", "RGB", {"compression": "tiff_lzw"}),
+        ("TIFF", "L", {}),
+    ],
+)
+def test_pixels_are_the_authors_loaders_whatever_the_name(tmp_path, kind, mode, options):
+    path = tmp_path / "фото 写真.DAT"
+    Image.fromarray(PIXELS).convert(mode).save(path, kind, **options)
+    with Image.open(path) as image:
+        expected = image.convert("RGBA" if "transparency" in options else "RGB").convert("RGB")
+    assert np.array_equal(read_photo(path).pixels, expected)
+    assert looks_like_image(path)
+
+
+@pytest.mark.parametrize("suffix", [".png", ".tif"])
+@pytest.mark.parametrize("grey", [True, False])
+def test_sixteen_bits_are_scaled(tmp_path, suffix, grey):
+    pixels = PIXELS[..., [0, 0, 0]] if grey else PIXELS
+    cv2.imwrite(tmp_path / f"deep{suffix}", (pixels[..., 0] if grey else pixels[..., ::-1]).astype(np.uint16) * 257)
+    assert np.array_equal(read_photo(tmp_path / f"deep{suffix}").pixels, pixels)
+
+
+@pytest.mark.parametrize("orientation", range(1, 9))
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"format": "PNG"},
+        {"format": "WEBP", "lossless": True},
+        {"format": "TIFF"},
+        {"format": "TIFF", "compression": "tiff_lzw"},
+    ],
+)
+def test_pixels_come_as_stored_with_the_turn_that_a_viewer_makes(tmp_path, orientation, options):
+    photo = read_photo(save(tmp_path / "turned", PIXELS, exif=orientation_tag(orientation), **options))
+    viewer = Image.fromarray(PIXELS)
+    viewer.getexif()[0x0112] = orientation
+    assert np.array_equal(photo.pixels, PIXELS)
+    assert np.array_equal(as_shown(*photo), ImageOps.exif_transpose(viewer))
+    assert np.array_equal(as_stored(as_shown(*photo), orientation), PIXELS)
+
+
+@pytest.mark.parametrize("orientation", [1, 6])
+def test_heic_comes_as_stored_too(tmp_path, orientation):
+    heif = pytest.importorskip("pillow_heif")
+    smooth = cv2.resize(PIXELS[::20, ::20], (96, 64))
+    heif.from_pillow(Image.fromarray(smooth)).save(
+        tmp_path / "a.heic", quality=95, exif=orientation_tag(orientation).tobytes()
+    )
+    photo = read_photo(tmp_path / "a.heic")
+    assert photo.orientation == orientation
+    assert np.abs(photo.pixels.astype(int) - smooth).mean() < 3
+
+
+@pytest.mark.parametrize("kind", ["TIFF", "GIF", "WEBP", "PNG"])
+def test_several_pages_are_refused(tmp_path, kind):
+    path = save(tmp_path / "pages", PIXELS, format=kind, save_all=True, append_images=[Image.fromarray(255 - PIXELS)])
+    with pytest.raises(InputError, match="2 pages"):
+        read_photo(path)
+
+
+def test_a_raw_files_preview_is_not_taken_for_the_photo(tmp_path):
+    with pytest.raises(InputError, match="raw file"):
+        read_photo(save(tmp_path / "a.nef", PIXELS, format="TIFF", tiffinfo={254: 1}))
+
+
+@pytest.mark.parametrize("kind", FORMATS)
+@given(st.floats(0.01, 0.9))
+def test_a_truncated_file_is_named(tmp_path, kind, share):
+    whole = save(tmp_path / "whole", PIXELS, format=kind).read_bytes()
+    (tmp_path / "cut.img").write_bytes(whole[: max(40, int(len(whole) * share))])
+    with pytest.raises(InputError, match=r"cut\.img.*truncated"):
+        read_photo(tmp_path / "cut.img")
+
+
+def test_other_bad_files_are_named(tmp_path):
+    (tmp_path / "empty.jpg").touch()
+    (tmp_path / "text.jpg").write_text("hello")
+    os.mkfifo(tmp_path / "pipe.jpg")
+    save(tmp_path / "float.tif", PIXELS[..., 0].astype(np.float32))
+    causes = {"empty.jpg": "is empty", "text.jpg": "not an image", "absent.jpg": "No such file", ".": "folder"}
+    for name, cause in (causes | {"pipe.jpg": "not a regular file", "float.tif": "floating point"}).items():
+        with pytest.raises(InputError, match=cause):
+            read_photo(tmp_path / name)
+
+
+def test_the_pixel_limit_comes_from_the_header(tmp_path):
+    content = bytearray(save(tmp_path / "a.png", PIXELS).read_bytes())
+    content[16:24] = struct.pack(">II", 20_000, 20_000)
+    content[29:33] = struct.pack(">I", zlib.crc32(content[12:29]))
+    (tmp_path / "a.png").write_bytes(content)
+    with pytest.raises(InputError, match="20000x20000 is over the limit"):
+        read_photo(tmp_path / "a.png")
+
+
+@pytest.mark.parametrize("kind", ["JPEG", "PNG", "TIFF"])
+def test_pillows_lower_limit_neither_applies_nor_changes(tmp_path, monkeypatch, kind):
+    path = save(tmp_path / "a", PIXELS, format=kind)
+    monkeypatch.setattr(Image, "MAX_IMAGE_PIXELS", 10)
+    assert read_photo(path).pixels.shape == PIXELS.shape
+    assert Image.MAX_IMAGE_PIXELS == 10
+
+
+def test_shrinking_is_the_authors():
+    image = picture(333, 500)
+    assert np.array_equal(shrunk(image, 128), Image.fromarray(image).resize((128, 85), Image.Resampling.LANCZOS))
+    assert shrunk(picture(1, 9000), 128).shape == (1, 128, 3)
+
+
+@given(st.integers(1, 700), st.integers(1, 700))
+def test_tiles_cover_the_image_and_blend_to_what_they_agree_on(height, width):
+    image = picture(height, width)
+    fitted = Fitted(image, "tile", 128)
+    for index, piece in enumerate(fitted.pieces):
+        assert piece.shape == (min(height, 128), min(width, 128), 3)
+        fitted.put(index, piece[..., 0] / np.float32(255))
+    np.testing.assert_allclose(fitted.whole(), image[..., 0] / 255, atol=1e-6)
+
+
+def test_tiles_that_disagree_leave_no_seam():
+    fitted = Fitted(picture(10, 240), "tile", 128)
+    for index in range(2):
+        fitted.put(index, np.full((10, 128), index, np.float32))
+    assert np.abs(np.diff(fitted.whole())).max() < 0.1
