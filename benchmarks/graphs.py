@@ -14,12 +14,7 @@ from imlvit_deploy.bench.runners import RuntimeRunner
 from imlvit_deploy.bench.worker import Worker, peak_memory
 from imlvit_deploy.bundle import Bundle
 from imlvit_deploy.config import Size
-from imlvit_deploy.export.graphs import instantiate
-from imlvit_deploy.export.model import DeployModel
-from imlvit_deploy.export.trace import trace
-from imlvit_deploy.export.weights import WeightStore
 from imlvit_deploy.manifest import Graph
-from imlvit_deploy.reference.bundled import load_reference
 
 CANDIDATES = [
     Size(*sides) for sides in ((256, 384), (448, 448), (672, 672), (672, 896), (896, 896), (768, 1024), (1024, 1024))
@@ -43,11 +38,17 @@ def memory(bundle: Bundle, backend: str) -> dict[str, int]:
 
 
 def seconds(bundle: Bundle) -> dict[str, float]:
-    """Adds the candidates' graphs to the bundle's folder."""
+    """Adds the candidates' graphs to the bundle's folder. Torch is imported here, so `memory` does not count it."""
+    from imlvit_deploy.export.graphs import instantiate
+    from imlvit_deploy.export.model import DeployModel
+    from imlvit_deploy.export.trace import trace
+    from imlvit_deploy.export.weights import WeightStore
+    from imlvit_deploy.reference.bundled import load_reference
+
     reference = load_reference(bundle)
     deploy = DeployModel(reference)
     with closing(open_backend(bundle, device="cpu")) as gate:
-        weights, sessions = WeightStore(bundle.path, reference, deploy), {}
+        weights, sessions = WeightStore(bundle.path, reference, deploy, {}), {}
         for size in CANDIDATES:
             graph = Graph(*size, 1, "fp32", gate.backend.forms[0], f"candidate-{size}.onnx")
             (bundle.path / graph.file).write_bytes(instantiate(trace(deploy, size), graph, weights).SerializeToString())

@@ -22,7 +22,6 @@ from imlvit_deploy.config import Size
 from imlvit_deploy.doctor import backends
 from imlvit_deploy.images.synthetic import synthetic_photo
 from imlvit_deploy.parity import Parity
-from imlvit_deploy.reference.bundled import Reference
 
 SIZES = (Size(256, 384), Size(600, 800), Size(1024, 1024))
 OURS = "imlvit-deploy"
@@ -46,6 +45,10 @@ def contenders(bundle: Bundle, scratch: Path, device: str, batches: list[int]) -
 
 
 def measure(bundle: Bundle, scratch: Path, device: str, batches: list[int], rounds: int) -> dict[str, Any]:
+    from imlvit_deploy.reference.bundled import (
+        Reference,
+    )  # Not at the top: every contender's process imports this file.
+
     images = {size: synthetic_photo(*size, seed=100) for size in SIZES}
     reference = Reference(bundle)
     expected = {size: reference.predict(image).probability for size, image in images.items()}

@@ -102,7 +102,7 @@ class AsItIsRunner(Runner):
 
 
 def product_rate(precision: str, device: str) -> float:
-    """The best FLOP/s of a large matrix product: in torch's BLAS, or in the oneDNN or cuDNN kernels of a convolution."""
+    """The best FLOP/s of a large matrix product: in torch's BLAS, in a 1x1 convolution, or in ONNX Runtime."""
     import torch
 
     from imlvit_deploy.export.layers import DTYPES

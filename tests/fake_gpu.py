@@ -165,6 +165,8 @@ class FakeGpu:
     def cuDevicePrimaryCtxRetain(self, device):
         return driver.CUcontext(PRIMARY + int(device))
 
+    def cuDevicePrimaryCtxRelease(self, device): ...
+
     def cuMemAlloc(self, size):
         return driver.CUdeviceptr(self.allocate(size, context=self.stack[-1]))
 
@@ -216,7 +218,8 @@ class FakeGpu:
     def cuMemcpyDtoHAsync(self, target, source, size, stream):
         self.transfer("down", target, source, size, stream)
 
-    def cuMemcpy2DAsync(self, copy, stream):
+    def cuMemcpy3DAsync(self, copy, stream):
+        assert copy.Depth == 1
         target = self.rows(int(copy.dstDevice), copy.dstPitch, copy.Height, copy.WidthInBytes)
         source = self.rows(int(copy.srcDevice), copy.srcPitch, copy.Height, copy.WidthInBytes)
         self.stream(stream).add(lambda: np.copyto(target, source))

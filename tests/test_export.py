@@ -15,6 +15,7 @@ from imlvit_deploy.export import forms, writer
 from imlvit_deploy.export.staging import staged
 from imlvit_deploy.export.writer import export
 from imlvit_deploy.parity import Parity
+from imlvit_deploy.reference.checkpoint import load_checkpoint
 from tests.support import ROOT, assert_close, micro_checkpoint, picture, python
 
 
@@ -161,6 +162,13 @@ def test_a_bundle_replaced_under_a_runtime_is_not_mixed_with_it(micro_copy):
         export(micro_checkpoint(seed=1), micro_copy)
         with pytest.raises(BundleError, match="changed since"):
             runtime.predict(picture(9, 9))
+
+
+def test_a_bundles_reference_exports_to_the_same_bundle(stretched, standin_bundle, tmp_path):
+    for bundle in map(Bundle, (stretched, standin_bundle)):
+        manifest = export(load_checkpoint(bundle.path / "reference.safetensors"), tmp_path / "again")
+        assert (manifest.feed, manifest.standin) == (bundle.manifest.feed, bundle.manifest.standin)
+        assert Bundle(tmp_path / "again").identity == bundle.identity
 
 
 def test_a_bundle_holds_no_path_of_this_machine(micro):

@@ -90,7 +90,7 @@ class CpuSession(Session):
     def __init__(
         self, backend: CpuBackend, graph: Graph, infer: Callable[[np.ndarray], Any], rest: Callable[[], Any]
     ) -> None:
-        """`infer` returns a fresh array. `rest` gives back the graph's working memory, which only the graph in use needs."""
+        """`infer` returns a fresh array. `rest` frees working memory, which only the graph in use needs."""
         self.backend, self.infer, self.rest = backend, infer, rest
         self.input = np.zeros((1, *graph.size, 3), np.uint8)
 

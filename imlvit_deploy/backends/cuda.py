@@ -51,6 +51,8 @@ class Cuda:
         primary = int(self.call("cuDevicePrimaryCtxRetain", device))
         self.context = current if own == self.index else primary
         self.primary = self.context == primary
+        if not self.primary:
+            self.call("cuDevicePrimaryCtxRelease", device)
 
     def call(self, function: str, *arguments: Any) -> Any:
         status, *values = getattr(self.driver, function)(*arguments)
@@ -120,11 +122,13 @@ class Cuda:
     def copy_rows(
         self, target: int, target_pitch: int, source: int, source_pitch: int, like: DeviceArray, stream: int
     ) -> None:
-        copy = self.driver.CUDA_MEMCPY2D()
+        """As a 3-D copy of one layer: the 2-D one may refuse pitches that CUDA did not choose itself."""
+        copy = self.driver.CUDA_MEMCPY3D()
         copy.srcMemoryType = copy.dstMemoryType = self.driver.CUmemorytype.CU_MEMORYTYPE_UNIFIED
         copy.dstDevice, copy.dstPitch, copy.srcDevice, copy.srcPitch = target, target_pitch, source, source_pitch
-        copy.Height, copy.WidthInBytes = like.shape[0], like.row_bytes
-        self.call("cuMemcpy2DAsync", copy, stream)
+        copy.Height = copy.srcHeight = copy.dstHeight = like.shape[0]
+        copy.Depth, copy.WidthInBytes = 1, like.row_bytes
+        self.call("cuMemcpy3DAsync", copy, stream)
 
     def check_callers(self, array: DeviceArray) -> None:
         """Refuse memory or a stream that this context can't use, before it becomes a fault that ends the process."""

@@ -40,6 +40,8 @@ def session_options(threads: int | None = None) -> Any:
     options = import_onnxruntime().SessionOptions()
     options.log_severity_level = FATAL  # It logs to stderr; its errors come as exceptions too.
     options.intra_op_num_threads = threads or 0
+    # Its plans hold buffers for later reuse, which more than doubles the memory and gains no time on these graphs.
+    options.enable_mem_pattern = options.enable_mem_reuse = False
     return options
 
 

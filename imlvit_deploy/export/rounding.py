@@ -71,7 +71,6 @@ class Rounded:
         ort, options = import_onnxruntime(), session_options()
         options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL  # It would drop the casts.
         options.execution_order = ort.ExecutionOrder.PRIORITY_BASED
-        options.enable_mem_pattern = options.enable_mem_reuse = False
         options.add_session_config_entry("session.model_external_initializers_file_folder_path", str(self.folder))
         return ort.InferenceSession(model.SerializeToString(), options, [CPU])
 

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from imlvit_deploy.export.model import DeployModel
 from imlvit_deploy.manifest import REFERENCE, WEIGHTS
+from imlvit_deploy.reference.checkpoint import NOTES
 from imlvit_deploy.reference.model import ImlVit
 
 ALIGNMENT = 64
@@ -23,12 +24,12 @@ TORCH_TYPES: dict[int, torch.dtype] = {
 class WeightStore:
     """Writes each tensor once. One that the rewrites left alone is read in fp32 from the reference's own file."""
 
-    def __init__(self, folder: Path, reference: ImlVit, deploy: DeployModel) -> None:
+    def __init__(self, folder: Path, reference: ImlVit, deploy: DeployModel, notes: dict[str, str]) -> None:
         self.folder = folder
         self.tensors = deploy.state_dict()
         self.placed: dict[tuple[str, int], onnx.TensorProto] = {}
         originals = reference.state_dict()
-        content = safetensors.torch.save(originals)
+        content = safetensors.torch.save(originals, {NOTES: json.dumps(notes)})
         (folder / REFERENCE).write_bytes(content)
         start = 8 + int.from_bytes(content[:8], "little")
         header = json.loads(content[8:start])

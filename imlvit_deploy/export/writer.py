@@ -72,7 +72,7 @@ def _write_graphs(
     folder: Path, model: ImlVit, sizes: list[Size], precision: Precision, batch: int, notes: dict[str, str]
 ) -> list[Graph]:
     deploy = DeployModel(model)
-    weights = WeightStore(folder, model, deploy)
+    weights = WeightStore(folder, model, deploy, notes)
     kinds: list[tuple[int, Precision, Form]] = [(1, "fp32", form) for form in CPU_FORMS]
     kinds += [(count, precision, form) for count in (1, batch) for form in GPU_FORMS]
     graphs = []

@@ -115,7 +115,7 @@ class Cluster:
         nodes = [node["Resources"] for node in ray.nodes() if node["Alive"]]
         gpus = int(sum(node.get("GPU", 0) for node in nodes))
         if gpus and self.choices[0].on_gpu:
-            return gpus, {"num_gpus": 1, "num_cpus": 0}, self.options
+            return gpus, {"num_gpus": 1, "num_cpus": 0}, self.options | {"device": "cuda"}
         if all(choice.on_gpu for choice in self.choices):
             raise BackendError("This Ray cluster has no GPU.")
         cpus = [int(node.get("CPU", 0)) for node in nodes]

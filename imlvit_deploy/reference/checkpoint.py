@@ -1,6 +1,7 @@
 """Reading the checkpoints that users have, without running code from them."""
 
 import argparse
+import json
 import pathlib
 import pickle
 import re
@@ -20,7 +21,8 @@ from imlvit_deploy.errors import InputError
 from imlvit_deploy.reference.model import ImlVit
 
 WRAPPERS = re.compile(r"^(?:(?:module|_orig_mod|base_model|model)\.)+|(?<=\.)_orig_mod\.")
-MAX_CANVAS = 2048
+NOTES = "imlvit-deploy notes"  # A bundle's reference file can be exported again, and knows how it is fed.
+MAX_CANVAS = 1536  # The reference stores the scores: 4 GB a block here, growing with the fourth power.
 
 # Plain data that training scripts save beside the weights. Building any of it runs nothing from the file.
 PLAIN_DATA: list[Any] = [
@@ -62,7 +64,9 @@ def load_checkpoint(path: Path) -> Checkpoint:
         model = model_from({WRAPPERS.sub("", str(key)): value for key, value in state.items()})
     except InputError as error:
         raise InputError(f"{path} {error}") from None
-    return Checkpoint(model, path.stem, _stretched_to(content.get("args"), model.config.canvas))
+    notes = content.get(NOTES, {})
+    args = {"if_resizing": notes["feed"] == "stretch"} if "feed" in notes else content.get("args")
+    return Checkpoint(model, path.stem, _stretched_to(args, model.config.canvas), notes.get("standin") == "true")
 
 
 def model_from(state: Mapping[str, Any]) -> ImlVit:
@@ -106,7 +110,11 @@ def _read(path: Path) -> Any:
         raise InputError(f"{path} is empty.")
     try:
         if start[8:9] == b"{":
-            return safetensors.torch.load_file(path)
+            with safetensors.safe_open(path, "pt") as stored:
+                return {
+                    "model": safetensors.torch.load_file(path),
+                    NOTES: json.loads((stored.metadata() or {}).get(NOTES, "{}")),
+                }
         if start.startswith((b"PK", b"\x80")):
             with path.open("rb") as file, torch.serialization.safe_globals(PLAIN_DATA):
                 # torch takes a name that ends in .safetensors at its word, and maps only named zip files.
