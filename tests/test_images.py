@@ -124,10 +124,11 @@ def test_the_pixel_limit_comes_from_the_header(tmp_path):
 
 @pytest.mark.parametrize("kind", ["JPEG", "PNG", "TIFF"])
 def test_pillows_lower_limit_neither_applies_nor_changes(tmp_path, monkeypatch, kind):
-    path = save(tmp_path / "a", PIXELS, format=kind)
-    monkeypatch.setattr(Image, "MAX_IMAGE_PIXELS", 10)
-    assert read_photo(path).pixels.shape == PIXELS.shape
-    assert Image.MAX_IMAGE_PIXELS == 10
+    path = save(tmp_path / "a", picture(1100, 1000), format=kind)
+    expected = np.asarray(Image.open(path))
+    monkeypatch.setattr(Image, "MAX_IMAGE_PIXELS", 300_000)
+    assert np.array_equal(read_photo(path).pixels, expected)
+    assert Image.MAX_IMAGE_PIXELS == 300_000
 
 
 def test_shrinking_is_the_authors():
