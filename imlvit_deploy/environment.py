@@ -4,8 +4,10 @@ import os
 import platform
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from importlib import metadata, util
+from functools import cache
+from importlib import import_module, metadata, util
 from pathlib import Path
+from typing import Any
 
 import platformdirs
 
@@ -83,3 +85,10 @@ def variables(**values: str) -> Iterator[None]:
                 os.environ.pop(name, None)
             else:
                 os.environ[name] = value
+
+
+@cache
+def opencv() -> Any:
+    """OpenCV, on first use, and without the change that its import makes to the host program's library path."""
+    with variables(LD_LIBRARY_PATH=os.environ.get("LD_LIBRARY_PATH", "")):
+        return import_module("cv2")

@@ -272,7 +272,7 @@ heavy = {"torch", "onnx", "onnxruntime", "openvino", "tensorrt", "tensorrt_rtx",
 assert not heavy & sys.modules.keys(), heavy & sys.modules.keys()
 sys.addaudithook(lambda event, _: event.startswith(("socket.connect", "socket.getaddr", "os.fork")) and os._exit(3))
 with Runtime(sys.argv[1], sys.argv[2], device="cpu", threads=1) as runtime:
-    runtime.predict(np.zeros((9, 9, 3), np.uint8))
+    runtime.predict(np.zeros((9, 900, 3), np.uint8), channels="bgr")
 assert not {"torch", "onnx", "openvino_telemetry"} & sys.modules.keys()
 assert before == (dict(os.environ), np.geterr(), logging.root.handlers, logging.root.level)
 """

@@ -5,6 +5,7 @@ from typing import Any, get_args
 import numpy as np
 
 from imlvit_deploy.config import Channels
+from imlvit_deploy.environment import opencv
 from imlvit_deploy.errors import InputError
 from imlvit_deploy.images.device import LEGACY_STREAM, DeviceArray, describe
 
@@ -35,8 +36,7 @@ def as_image(source: Any, channels: Channels = "rgb", stream: int = LEGACY_STREA
     if isinstance(image, DeviceArray):
         image.bgr = channels == "bgr"
     elif channels == "bgr":
-        import cv2
-
+        cv2 = opencv()
         return cv2.cvtColor(image, cv2.COLOR_BGR2RGB)
     return image
 

@@ -6,6 +6,7 @@ import numpy as np
 from PIL import Image
 
 from imlvit_deploy.config import Feed, Large
+from imlvit_deploy.environment import opencv
 
 Fit = Literal["pad", "shrink", "tile", "stretch"]
 
@@ -20,8 +21,7 @@ def resized(array: np.ndarray, height: int, width: int) -> np.ndarray:
     """Bilinear, as IMDLBenCo stretches its images."""
     if array.shape[:2] == (height, width):
         return array
-    import cv2
-
+    cv2 = opencv()
     return cv2.resize(array, (width, height), interpolation=cv2.INTER_LINEAR)
 
 
@@ -32,8 +32,7 @@ def shrunk(pixels: np.ndarray, longest: int, quick: bool = False) -> np.ndarray:
         return pixels
     size = (max(1, width * longest // max(height, width)), max(1, height * longest // max(height, width)))
     if quick:
-        import cv2
-
+        cv2 = opencv()
         return cv2.resize(pixels, size, interpolation=cv2.INTER_AREA)
     return np.asarray(Image.fromarray(pixels).resize(size, Image.Resampling.LANCZOS))
 
