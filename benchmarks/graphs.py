@@ -17,7 +17,7 @@ from imlvit_deploy.config import Size
 from imlvit_deploy.manifest import Graph
 
 CANDIDATES = [
-    Size(*sides) for sides in ((256, 384), (448, 448), (672, 672), (672, 896), (896, 896), (768, 1024), (1024, 1024))
+    Size(*sides) for sides in ((384, 384), (448, 448), (672, 672), (672, 896), (896, 896), (768, 1024), (1024, 1024))
 ]
 ROUNDS = 5
 

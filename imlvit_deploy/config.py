@@ -47,11 +47,12 @@ class ModelConfig:
         return self.canvas // PATCH
 
     def graph_sizes(self) -> list[Size]:
-        """The sizes that a bundle has graphs for, smallest first. Their sides are whole attention windows."""
+        """The sizes that a bundle has graphs for, smallest first. docs/performance.md has the reasons."""
         step = WINDOW * PATCH
-        small, short, long = (int(self.canvas * share) // step * step for share in (7 / 16, 21 / 32, 7 / 8))
+        small = self.canvas * 3 // 8
+        short, long = (int(self.canvas * share) // step * step for share in (21 / 32, 7 / 8))
         # A cropped pyramid lines up with the whole one only if the coarsest level divides the canvas.
-        partial = [Size(small, small), Size(short, long)] if small and self.grid % 4 == 0 else []
+        partial = [Size(small, small), Size(short, long)] if short and self.grid % 4 == 0 else []
         return [*partial, Size(self.canvas, self.canvas)]
 
     def touched(self, pixels: int) -> int:

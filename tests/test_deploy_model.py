@@ -20,7 +20,7 @@ from imlvit_deploy.reference.checkpoint import Checkpoint
 from imlvit_deploy.reference.sources import standin
 from tests.support import assert_close, oracle_images, oracle_model, picture
 
-NEAR_A_BOUNDARY = st.sampled_from([1, 2, 223, 224, 225, 447, 448, 449, 511, 512])
+NEAR_A_BOUNDARY = st.sampled_from([1, 191, 192, 193, 223, 224, 225, 447, 448, 449, 511, 512])
 
 
 @cache
@@ -63,7 +63,7 @@ def test_the_runtime_matches_the_authors_code(cpu):
 def test_the_smallest_graph_is_chosen_and_loaded_on_first_use(tiny):
     with Runtime(tiny, device="cpu") as runtime:
         assert not runtime.gate.sessions
-        for shape, graph in [((224, 1), (224, 224)), ((224, 225), (224, 448)), ((225, 1), (512, 512))]:
+        for shape, graph in [((192, 1), (192, 192)), ((193, 1), (224, 448)), ((225, 1), (512, 512))]:
             runtime.predict(picture(*shape))
             assert list(runtime.gate.sessions)[-1] == (graph, 1)
 

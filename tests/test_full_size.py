@@ -37,7 +37,7 @@ def test_every_engine_fuses_all_attention_without_a_gpu_or_torch(home):
     done = python("-c", code, "build", "--target", "sm89", cwd=home)
     assert done.returncode == 0, done.stderr
     built = re.findall(r"(\d+x\d+), batch 1.* (\d+) of 12 attention layers fused, (\d+) MB", done.stdout)
-    assert [(size, fused) for size, fused, _ in built] == [("1024x1024", "12"), ("896x672", "12"), ("448x448", "12")]
+    assert [(size, fused) for size, fused, _ in built] == [("1024x1024", "12"), ("896x672", "12"), ("384x384", "12")]
     assert all(int(megabytes) <= 180 for *_, megabytes in built)
     assert len(list(home.glob("engines/base-fp16/engines/*.engine"))) == 3
 

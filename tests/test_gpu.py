@@ -36,7 +36,7 @@ def gpu(request, tiny):
 
 
 def test_sizes_batches_and_threads(gpu):
-    shapes = [(224, 224), (225, 100), (224, 448), (512, 512), (90, 70), (200, 449)] * 3
+    shapes = [(192, 192), (225, 100), (224, 448), (512, 512), (90, 70), (200, 449)] * 3
     images = [picture(*shape, seed) for seed, shape in enumerate(shapes)]
     with ThreadPoolExecutor(6) as pool:
         threaded = list(pool.map(gpu.predict, images))

@@ -149,7 +149,7 @@ def test_processes_that_start_together_build_once(fresh):
 
 def test_predict_many_batches_by_graph_and_keeps_the_order(fake_gpu, tiny, tmp_path):
     fake_gpu.graph_folders.append(bundle := shutil.copytree(tiny, tmp_path / "tiny"))
-    shapes = [(90, 60), (300, 300), (224, 224), (512, 10), (100, 400), (7, 7)]
+    shapes = [(90, 60), (300, 300), (192, 192), (512, 10), (100, 400), (7, 7)]
     images = [picture(*shape, seed) for seed, shape in enumerate(shapes)]
     with Runtime(bundle, "tensorrt") as runtime:
         runtime.warm_up()
