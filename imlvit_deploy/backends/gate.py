@@ -96,13 +96,15 @@ class Gate:
         failures: dict[Form, Exception] = {}
         with ExitStack() as losers:
             for forms in self._forms(size, batch):
-                for form in [] if passed else forms:
+                for form in forms:
                     try:
                         passed[form] = self._try(self.graph(size, batch, form))
                     except (ParityError, BackendError) as error:
                         failures[form] = error
                     else:
                         losers.callback(self._dismiss, passed, size, batch, form)
+                if passed:
+                    break
             if not passed:
                 raise min(failures.values(), key=lambda error: not isinstance(error, ParityError))
             seconds = {

@@ -1,6 +1,7 @@
 """From one image's result to its files and its line. The single process and Ray's workers both run `process`."""
 
 import errno
+import hashlib
 import io
 from collections.abc import Iterable, Iterator
 from itertools import tee
@@ -12,7 +13,7 @@ import numpy as np
 
 from imlvit_deploy.concurrency import ordered_map
 from imlvit_deploy.errors import InputError
-from imlvit_deploy.files import digest, sha256, write_atomically
+from imlvit_deploy.files import digest, write_atomically
 from imlvit_deploy.folder import STATE
 from imlvit_deploy.images.fit import shrunk
 from imlvit_deploy.images.orientation import as_shown
@@ -62,8 +63,7 @@ def _finish(task: Task, result: Result | InputError, output: Path) -> Record:
     try:
         for kind in ["thumbnail", *task.kinds]:
             file = output_file(task.name, kind)
-            write_atomically(output / file, _content(kind, task, result))
-            outputs[kind] = {"file": file, "sha256": sha256(output / file)}
+            outputs[kind] = {"file": file, "sha256": _save(output / file, _content(kind, task, result))}
     except InputError as error:
         return task.record(error=str(error))
     except OSError as error:
@@ -71,6 +71,12 @@ def _finish(task: Task, result: Result | InputError, output: Path) -> Record:
             raise
         return task.record(error=f"Can't write {file}: {error.strerror or error}.")
     return task.record(**describe(result), outputs=outputs)
+
+
+def _save(path: Path, content: bytes | memoryview) -> str:
+    """Returns the file's SHA-256."""
+    write_atomically(path, content)
+    return hashlib.sha256(content).hexdigest()
 
 
 def _content(kind: str, task: Task, result: Result) -> bytes | memoryview:

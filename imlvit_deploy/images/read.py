@@ -19,8 +19,7 @@ SUFFIXES = {
     *(".jpg", ".jpeg", ".jpe", ".jfif", ".mpo", ".png", ".tif", ".tiff", ".webp", ".bmp"),
     *(".avif", ".heic", ".heif", ".hif", ".gif", ".ppm", ".pgm", ".jp2"),
 }
-HEIC_BRANDS = (b"heic", b"heix", b"heim", b"heis", b"hevc", b"hevx")
-HEIF_BRANDS = (*HEIC_BRANDS, b"mif1", b"msf1")
+HEIF_BRANDS = (b"heic", b"heix", b"heim", b"heis", b"hevc", b"hevx", b"mif1", b"msf1")
 HEADER = 64
 TAG = ExifTags.Base
 
