@@ -3,9 +3,9 @@
 from pathlib import Path
 from typing import Any
 
-from imlvit_deploy.bench.run import machine
-from imlvit_deploy.config import ModelConfig, Precision
-from imlvit_deploy.files import write_json
+from imlvit_deploy.commands.bench.run import machine
+from imlvit_deploy.model.config import ModelConfig, Precision
+from imlvit_deploy.system.files import write_json
 
 RESULTS = Path(__file__).parent / "results"
 DOCS = Path(__file__).parent.parent / "docs"
@@ -18,8 +18,8 @@ def standin_bundle(
 ) -> Path:
     """Speed does not depend on the weights' values."""
     from imlvit_deploy.export.writer import export
-    from imlvit_deploy.reference.checkpoint import Checkpoint
-    from imlvit_deploy.reference.sources import standin
+    from imlvit_deploy.model.reference.checkpoint import Checkpoint
+    from imlvit_deploy.model.reference.sources import standin
 
     export(Checkpoint(standin(config or ModelConfig()), "standin", standin=True), folder, precision, batch)
     return folder

@@ -16,9 +16,9 @@ from benchmarks import SMALL_MODEL, record, standin_bundle
 from benchmarks.peers import SIZES
 from imlvit_deploy import Runtime
 from imlvit_deploy.backends import select
-from imlvit_deploy.bench.runners import RuntimeRunner
-from imlvit_deploy.bench.worker import Worker, free_gpu_memory
-from imlvit_deploy.doctor import backends
+from imlvit_deploy.commands.bench.runners import RuntimeRunner
+from imlvit_deploy.commands.bench.worker import Worker, free_gpu_memory
+from imlvit_deploy.commands.doctor import backends
 from imlvit_deploy.images.synthetic import synthetic_photo
 
 CALLS = 10_000

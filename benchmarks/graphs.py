@@ -9,12 +9,12 @@ from pathlib import Path
 import numpy as np
 
 from benchmarks import record, standin_bundle
-from imlvit_deploy.backends.opening import open_backend
-from imlvit_deploy.bench.runners import RuntimeRunner
-from imlvit_deploy.bench.worker import Worker, peak_memory
-from imlvit_deploy.bundle import Bundle
-from imlvit_deploy.config import Size
-from imlvit_deploy.manifest import Graph
+from imlvit_deploy.bundle.folder import Bundle
+from imlvit_deploy.bundle.manifest import Graph
+from imlvit_deploy.commands.bench.runners import RuntimeRunner
+from imlvit_deploy.commands.bench.worker import Worker, peak_memory
+from imlvit_deploy.model.config import Size
+from imlvit_deploy.runtime.opening import open_backend
 
 CANDIDATES = [
     Size(*sides) for sides in ((384, 384), (448, 448), (672, 672), (672, 896), (896, 896), (768, 1024), (1024, 1024))
@@ -40,10 +40,10 @@ def memory(bundle: Bundle, backend: str) -> dict[str, int]:
 def seconds(bundle: Bundle) -> dict[str, float]:
     """Adds the candidates' graphs to the bundle's folder. Torch is imported here, so `memory` does not count it."""
     from imlvit_deploy.export.graphs import instantiate
-    from imlvit_deploy.export.model import DeployModel
     from imlvit_deploy.export.trace import trace
     from imlvit_deploy.export.weights import WeightStore
-    from imlvit_deploy.reference.bundled import load_reference
+    from imlvit_deploy.model.deploy.model import DeployModel
+    from imlvit_deploy.runtime.reference import load_reference
 
     reference = load_reference(bundle)
     deploy = DeployModel(reference)

@@ -14,14 +14,14 @@ from typing import Any
 from benchmarks import DOCS, record, standin_bundle
 from benchmarks.rivals import AsItIsRunner, TorchRunner, counted_flops, export_as_it_is, product_rate
 from imlvit_deploy import ImlVitError
-from imlvit_deploy.bench.runners import Runner, RuntimeRunner
-from imlvit_deploy.bench.worker import Worker, free_gpu_memory, peak_memory
-from imlvit_deploy.bundle import Bundle
+from imlvit_deploy.bundle.folder import Bundle
+from imlvit_deploy.bundle.parity import Parity
 from imlvit_deploy.cli.console import table
-from imlvit_deploy.config import Size
-from imlvit_deploy.doctor import backends
+from imlvit_deploy.commands.bench.runners import Runner, RuntimeRunner
+from imlvit_deploy.commands.bench.worker import Worker, free_gpu_memory, peak_memory
+from imlvit_deploy.commands.doctor import backends
 from imlvit_deploy.images.synthetic import synthetic_photo
-from imlvit_deploy.parity import Parity
+from imlvit_deploy.model.config import Size
 
 SIZES = (Size(256, 384), Size(600, 800), Size(1024, 1024))
 OURS = "imlvit-deploy"
@@ -45,7 +45,7 @@ def contenders(bundle: Bundle, scratch: Path, device: str, batches: list[int]) -
 
 
 def measure(bundle: Bundle, scratch: Path, device: str, batches: list[int], rounds: int) -> dict[str, Any]:
-    from imlvit_deploy.reference.bundled import (
+    from imlvit_deploy.runtime.reference import (
         Reference,
     )  # Not at the top: every contender's process imports this file.
 

@@ -13,10 +13,10 @@ from torch import Tensor
 
 from benchmarks import record
 from imlvit_deploy import ParityError
-from imlvit_deploy.config import DEPTH, ModelConfig
 from imlvit_deploy.export.writer import export
-from imlvit_deploy.reference.checkpoint import Checkpoint, model_from
-from imlvit_deploy.reference.sources import standin
+from imlvit_deploy.model.config import DEPTH, ModelConfig
+from imlvit_deploy.model.reference.checkpoint import Checkpoint, model_from
+from imlvit_deploy.model.reference.sources import standin
 
 SAM_NAMES = {"layers.": "blocks.", "layer_norm": "norm", "mlp.lin": "mlp.fc", "projection": "proj"}
 MAE_NAMES = {"norm1": "layernorm_before", "norm2": "layernorm_after", "attn.proj": "attention.output.dense"}

@@ -9,10 +9,10 @@ from typing import Any
 import numpy as np
 
 from imlvit_deploy.backends import select
-from imlvit_deploy.bench.runners import Images, Runner
-from imlvit_deploy.bundle import Bundle
-from imlvit_deploy.files import sha256, write_json
-from imlvit_deploy.manifest import INPUT, MANIFEST, OUTPUT, PROBES, REFERENCE, WEIGHTS, Graph
+from imlvit_deploy.bundle.folder import Bundle
+from imlvit_deploy.bundle.manifest import INPUT, MANIFEST, OUTPUT, PROBES, REFERENCE, WEIGHTS, Graph
+from imlvit_deploy.commands.bench.runners import Images, Runner
+from imlvit_deploy.system.files import sha256, write_json
 
 PRODUCT_SIDE = {"cpu": 4096, "cuda": 8192}
 
@@ -21,8 +21,8 @@ def plain_model(bundle: Bundle, precision: str) -> Any:
     """The reference with the deploy graph's contract, so that both do the same work from array to mask."""
     import torch
 
-    from imlvit_deploy.export.layers import DTYPES
-    from imlvit_deploy.reference.bundled import load_reference
+    from imlvit_deploy.model.deploy.layers import DTYPES
+    from imlvit_deploy.runtime.reference import load_reference
 
     class Plain(torch.nn.Module):
         def __init__(self) -> None:
@@ -40,8 +40,8 @@ class TorchRunner(Runner):
         os.environ["THP_MEM_ALLOC_ENABLE"] = "1"  # Huge pages: the scores are allocated again in every block.
         import torch
 
-        from imlvit_deploy.export.attention import sdpa
-        from imlvit_deploy.reference.encoder import Attention
+        from imlvit_deploy.model.deploy.attention import sdpa
+        from imlvit_deploy.model.reference.encoder import Attention
 
         self.torch, self.precision, self.device = torch, precision, device
         torch.backends.cudnn.benchmark, torch.backends.cudnn.allow_tf32 = True, False
@@ -105,7 +105,7 @@ def product_rate(precision: str, device: str) -> float:
     """The best FLOP/s of a large matrix product: in torch's BLAS, in a 1x1 convolution, or in ONNX Runtime."""
     import torch
 
-    from imlvit_deploy.export.layers import DTYPES
+    from imlvit_deploy.model.deploy.layers import DTYPES
 
     side = PRODUCT_SIDE[device]
     torch.backends.cudnn.allow_tf32 = False
@@ -144,7 +144,7 @@ def counted_flops(bundle: Bundle) -> dict[str, int]:
     import torch
     from torch.utils.flop_counter import FlopCounterMode
 
-    from imlvit_deploy.export.model import DeployModel
+    from imlvit_deploy.model.deploy.model import DeployModel
 
     plain = plain_model(bundle, "fp32")
     deploy = DeployModel(plain.model).to("meta")

@@ -16,7 +16,7 @@ from imlvit_deploy.images.synthetic import synthetic_photo
 
 COMMAND = """
 import atexit
-from imlvit_deploy.bench.worker import peak_memory
+from imlvit_deploy.commands.bench.worker import peak_memory
 from imlvit_deploy.cli import main
 atexit.register(lambda: print(peak_memory()))
 main()

@@ -15,20 +15,20 @@ import torch
 
 from benchmarks import DOCS, record
 from imlvit_deploy import Runtime
-from imlvit_deploy.config import ModelConfig
-from imlvit_deploy.evaluation.dataset import read_dataset
-from imlvit_deploy.evaluation.metrics import score, totals
-from imlvit_deploy.evaluation.run import Comparison, evaluate
+from imlvit_deploy.bundle.manifest import MODEL
+from imlvit_deploy.commands.evaluate.dataset import read_dataset
+from imlvit_deploy.commands.evaluate.metrics import score, totals
+from imlvit_deploy.commands.evaluate.run import Comparison, evaluate
 from imlvit_deploy.export.rounding import Rounded
 from imlvit_deploy.export.writer import export
-from imlvit_deploy.files import write_atomically
 from imlvit_deploy.images.overlay import encode, overlay, side_by_side
 from imlvit_deploy.images.synthetic import synthetic_photo
-from imlvit_deploy.manifest import MODEL
-from imlvit_deploy.reference.bundled import Reference
-from imlvit_deploy.reference.checkpoint import load_checkpoint
-from imlvit_deploy.reference.loss import edge_loss
-from imlvit_deploy.reference.model import ImlVit
+from imlvit_deploy.model.config import ModelConfig
+from imlvit_deploy.model.reference.checkpoint import load_checkpoint
+from imlvit_deploy.model.reference.loss import edge_loss
+from imlvit_deploy.model.reference.model import ImlVit
+from imlvit_deploy.runtime.reference import Reference
+from imlvit_deploy.system.files import write_atomically
 
 CONFIG = ModelConfig(canvas=224, width=96, channels=32)
 SIDE = CONFIG.canvas

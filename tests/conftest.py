@@ -9,7 +9,7 @@ from hypothesis import HealthCheck, settings
 from imlvit_deploy import Runtime
 from imlvit_deploy.cli import main
 from imlvit_deploy.export.writer import export
-from imlvit_deploy.reference.checkpoint import Checkpoint
+from imlvit_deploy.model.reference.checkpoint import Checkpoint
 from tests.support import ROOT, has_gpu, micro_checkpoint, oracle_model
 
 settings.register_profile(

@@ -5,10 +5,10 @@ import sys
 import torch
 
 from imlvit_deploy.backends.torch import kernel_model
-from imlvit_deploy.backends.triton_attention import attend
-from imlvit_deploy.bundle import Bundle
-from imlvit_deploy.export.attention import Positions, StaticWindows
-from imlvit_deploy.parity import Parity
+from imlvit_deploy.bundle.folder import Bundle
+from imlvit_deploy.bundle.parity import Parity
+from imlvit_deploy.model.deploy.attention import Positions, StaticWindows
+from imlvit_deploy.model.deploy.kernel import attend
 
 # Batch, the queries' grid, the keys' grid, the window's side, and the head size.
 SMALL_SHAPES = [

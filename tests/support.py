@@ -10,11 +10,11 @@ import numpy as np
 import torch
 from PIL import Image
 
-from imlvit_deploy.backends.cuda import Cuda
-from imlvit_deploy.config import ModelConfig
+from imlvit_deploy.cuda.driver import Cuda
 from imlvit_deploy.errors import BackendError
-from imlvit_deploy.reference.checkpoint import Checkpoint, model_from
-from imlvit_deploy.reference.sources import standin
+from imlvit_deploy.model.config import ModelConfig
+from imlvit_deploy.model.reference.checkpoint import Checkpoint, model_from
+from imlvit_deploy.model.reference.sources import standin
 from tests.oracle import seeded
 
 ROOT = Path(__file__).parent.parent

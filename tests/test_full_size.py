@@ -45,7 +45,7 @@ def test_every_engine_fuses_all_attention_without_a_gpu_or_torch(home):
 @pytest.mark.gpu
 @pytest.mark.parametrize("backend", ["tensorrt", "torch", "onnxruntime-cuda"])
 def test_each_gpu_back_end_passes_at_full_size(home, backend):
-    from tests.test_gpu import skip_unless_usable
+    from tests.backends.test_gpu import skip_unless_usable
 
     skip_unless_usable(backend)
     done = python("-m", "imlvit_deploy", "verify", "--backend", backend, cwd=home, timeout=3000)

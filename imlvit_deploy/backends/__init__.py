@@ -19,11 +19,11 @@ class Choice:
 
     def open(self, gpu: int | None = None, threads: int | None = None) -> "Backend":
         """Raises BackendError, with the cause and the remedy, where the back end can't run."""
-        from imlvit_deploy.backends.base import reported
+        from imlvit_deploy.backends.base import as_backend_error
 
-        with reported(f"Starting {self.name}"):
+        with as_backend_error(f"Starting {self.name}"):
             if self.on_gpu:
-                from imlvit_deploy.backends.cuda import Cuda
+                from imlvit_deploy.cuda.driver import Cuda
 
                 cuda = Cuda(gpu)  # First, as a machine with no GPU should not wait for torch to load.
             factory = getattr(import_module(f"{__name__}.{self.module}"), self.factory)

@@ -10,16 +10,16 @@ from typing import Any, NoReturn
 
 import numpy as np
 
-from imlvit_deploy.bundle import Bundle
-from imlvit_deploy.config import Precision
-from imlvit_deploy.environment import processor
+from imlvit_deploy.bundle.folder import Bundle
+from imlvit_deploy.bundle.manifest import Form, Graph
+from imlvit_deploy.cuda.arrays import DeviceArray
 from imlvit_deploy.errors import BackendError, ImlVitError, InputError
-from imlvit_deploy.images.device import DeviceArray
-from imlvit_deploy.manifest import Form, Graph
+from imlvit_deploy.model.config import Precision
+from imlvit_deploy.system.environment import processor
 
 
 @contextmanager
-def reported(doing: str) -> Iterator[None]:
+def as_backend_error(doing: str) -> Iterator[None]:
     """Bring another library's exceptions into this package's family."""
     try:
         yield
@@ -40,6 +40,9 @@ class Session(ABC):
     def time_compute(self) -> float:
         """Seconds that the graph alone takes, without copies."""
 
+    def enqueue(self, image: DeviceArray, output: DeviceArray, stream: int) -> None:
+        refuse_device_memory("this back end")
+
     @abstractmethod
     def close(self) -> None: ...
 
@@ -47,10 +50,18 @@ class Session(ABC):
 class Backend(ABC):
     name: str
     version: str
-    device: str
+    hardware: str
+    device = "cpu"
+    runs_in_flight = 1
     forms: tuple[Form, ...]
     """The attention forms to choose from."""
     on_gpu = False
+
+    def accept_device_memory(self) -> None:
+        refuse_device_memory(self.name)
+
+    def download(self, image: DeviceArray) -> np.ndarray:
+        refuse_device_memory(self.name)
 
     def graph_precision(self, bundle: Bundle) -> Precision:
         return bundle.manifest.precision
@@ -78,7 +89,7 @@ class CpuBackend(Backend):
     """Runs one graph at a time, as each uses every thread it is given, and in fp32, as CPUs are slow at fp16."""
 
     def __init__(self, name: str, threads: int | None) -> None:
-        self.name, self.threads, self.device = name, threads, processor()
+        self.name, self.threads, self.hardware = name, threads, processor()
         self.lock = threading.Lock()
         self.last: CpuSession | None = None
 

@@ -14,12 +14,12 @@ from dataclasses import dataclass
 import numpy as np
 
 from imlvit_deploy.backends.base import Backend, Session
-from imlvit_deploy.backends.bgr import ChannelSwap
-from imlvit_deploy.backends.cuda import Cuda
-from imlvit_deploy.bundle import Bundle
+from imlvit_deploy.bundle.folder import Bundle
+from imlvit_deploy.bundle.manifest import Graph
+from imlvit_deploy.cuda.arrays import DeviceArray, from_pointer
+from imlvit_deploy.cuda.bgr import ChannelSwap
+from imlvit_deploy.cuda.driver import Cuda
 from imlvit_deploy.errors import BackendError
-from imlvit_deploy.images.device import DeviceArray, from_pointer
-from imlvit_deploy.manifest import Graph
 
 SLOTS = 3  # One uploading, one computing, one downloading.
 IMAGE_BYTES, PROBABILITY_BYTES = 3, 4
@@ -33,10 +33,12 @@ def release(cuda: Cuda, resources: ExitStack, stream: int) -> None:
 
 class GpuBackend(Backend):
     on_gpu = True
+    runs_in_flight = SLOTS
 
     def __init__(self, name: str, version: str, cuda: Cuda) -> None:
         self.name, self.version, self.cuda = name, version, cuda
-        self.device = f"{cuda.name} ({cuda.architecture}, CUDA {cuda.driver_version})"
+        self.device = f"cuda:{cuda.index}"
+        self.hardware = f"{cuda.name} ({cuda.architecture}, CUDA {cuda.driver_version})"
         self.lock = threading.Lock()
         with cuda.current(), ExitStack() as resources:
             self.stream = cuda.stream(resources)
@@ -48,6 +50,9 @@ class GpuBackend(Backend):
         """Make one stream wait for what is queued on another. Call it with the lock held."""
         self.cuda.call("cuEventRecord", self.handover, first)
         self.cuda.call("cuStreamWaitEvent", then, self.handover, 0)
+
+    def accept_device_memory(self) -> None:
+        pass
 
     def download(self, image: DeviceArray) -> np.ndarray:
         """A caller's GPU image as RGB on the host, for the resizing that only the host does."""

@@ -12,12 +12,12 @@ from typing import Any
 import numpy as np
 
 from imlvit_deploy.backends.base import CpuBackend, CpuSession, Session
-from imlvit_deploy.backends.cuda import Cuda
 from imlvit_deploy.backends.gpu import GpuBackend, GpuSession
-from imlvit_deploy.bundle import Bundle
-from imlvit_deploy.environment import variables
+from imlvit_deploy.bundle.folder import Bundle
+from imlvit_deploy.bundle.manifest import INPUT, OUTPUT, Graph
+from imlvit_deploy.cuda.driver import Cuda
 from imlvit_deploy.errors import BackendError
-from imlvit_deploy.manifest import INPUT, OUTPUT, Graph
+from imlvit_deploy.system.environment import temporary_environment
 
 CPU, CUDA = "CPUExecutionProvider", "CUDAExecutionProvider"
 FATAL = 4
@@ -29,7 +29,7 @@ def import_onnxruntime() -> Any:
     """ONNX Runtime with its telemetry off. The official builds have it on, and decide when they are imported."""
     with _importing:
         if "onnxruntime" not in sys.modules:
-            with variables(ORT_DISABLE_TELEMETRY="1"):
+            with temporary_environment(ORT_DISABLE_TELEMETRY="1"):
                 import onnxruntime
 
                 onnxruntime.disable_telemetry_events()

@@ -7,10 +7,10 @@ from typing import Any
 import numpy as np
 
 from imlvit_deploy.backends.base import CpuBackend, CpuSession, Session
-from imlvit_deploy.bundle import Bundle
-from imlvit_deploy.config import Precision
-from imlvit_deploy.environment import require
-from imlvit_deploy.manifest import Graph
+from imlvit_deploy.bundle.folder import Bundle
+from imlvit_deploy.bundle.manifest import Graph
+from imlvit_deploy.model.config import Precision
+from imlvit_deploy.system.environment import require
 
 CONVERTER = "openvino.tools.ovc"
 SHARED_FROM_BYTES = 2**16

@@ -3,11 +3,11 @@
 from pathlib import Path
 
 from imlvit_deploy.backends.base import Session
-from imlvit_deploy.backends.cuda import Cuda
 from imlvit_deploy.backends.gpu import GpuBackend, GpuSession
 from imlvit_deploy.backends.tensorrt_build import Builder
-from imlvit_deploy.bundle import Bundle
-from imlvit_deploy.manifest import INPUT, OUTPUT, Graph
+from imlvit_deploy.bundle.folder import Bundle
+from imlvit_deploy.bundle.manifest import INPUT, OUTPUT, Graph
+from imlvit_deploy.cuda.driver import Cuda
 
 
 class TensorRt(GpuBackend):

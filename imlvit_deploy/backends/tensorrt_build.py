@@ -10,12 +10,12 @@ from importlib import import_module
 from pathlib import Path
 from typing import Any
 
-from imlvit_deploy.backends import store
-from imlvit_deploy.bundle import Bundle
-from imlvit_deploy.environment import require
+from imlvit_deploy.bundle import store
+from imlvit_deploy.bundle.folder import Bundle
+from imlvit_deploy.bundle.manifest import Graph
 from imlvit_deploy.errors import BackendError
-from imlvit_deploy.files import digest, sha256, write_atomically, write_json
-from imlvit_deploy.manifest import Graph
+from imlvit_deploy.system.environment import require
+from imlvit_deploy.system.files import digest, sha256, write_atomically, write_json
 
 RTX = "tensorrt-rtx"
 log = logging.getLogger(__name__)

@@ -3,24 +3,25 @@
 from typing import Any
 
 from imlvit_deploy.backends.base import Session
-from imlvit_deploy.backends.cuda import Cuda
 from imlvit_deploy.backends.gpu import GpuBackend, GpuSession
-from imlvit_deploy.bundle import Bundle
-from imlvit_deploy.environment import require
+from imlvit_deploy.bundle.folder import Bundle
+from imlvit_deploy.bundle.manifest import Graph
+from imlvit_deploy.cuda.driver import Cuda
 from imlvit_deploy.errors import BackendError
-from imlvit_deploy.manifest import Graph
+from imlvit_deploy.system.environment import require
 
 WARM_UP_RUNS = 3
 
 
 def kernel_model(bundle: Bundle) -> Any:
     """The bundle's deploy model, in its precision, with the Triton kernel behind the attention seam."""
-    from imlvit_deploy.backends.triton_attention import attend
-    from imlvit_deploy.export.layers import DTYPES, set_precision
-    from imlvit_deploy.export.model import DeployModel
-    from imlvit_deploy.reference.bundled import load_reference
+    from imlvit_deploy.bundle.manifest import REFERENCE
+    from imlvit_deploy.model.deploy.kernel import attend
+    from imlvit_deploy.model.deploy.layers import DTYPES, set_precision
+    from imlvit_deploy.model.deploy.model import DeployModel
+    from imlvit_deploy.model.reference.checkpoint import load_checkpoint
 
-    model = DeployModel(load_reference(bundle))
+    model = DeployModel(load_checkpoint(bundle.path / REFERENCE).model)
     set_precision(model, DTYPES[bundle.manifest.precision])
     model.attend = attend
     return model

@@ -4,7 +4,7 @@ import sys
 
 import typer
 
-from imlvit_deploy.cli import bundles, images, measuring
+from imlvit_deploy.cli import bench, build, doctor, evaluate, export, predict, triton, verify
 from imlvit_deploy.cli.console import say
 from imlvit_deploy.errors import ImlVitError
 
@@ -15,14 +15,14 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
-app.command()(bundles.export)
-app.command()(bundles.build)
-app.command()(measuring.verify)
-app.command()(measuring.bench)
-app.command(cls=images.OptionalRayAddress)(images.predict)
-app.command()(images.evaluate)
-app.command()(bundles.triton)
-app.command()(measuring.doctor)
+app.command()(export.export)
+app.command()(build.build)
+app.command()(verify.verify)
+app.command()(bench.bench)
+app.command(cls=predict.OptionalRayAddress)(predict.predict)
+app.command()(evaluate.evaluate)
+app.command()(triton.triton)
+app.command()(doctor.doctor)
 
 
 def main() -> None:

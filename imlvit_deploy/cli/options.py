@@ -5,8 +5,8 @@ from typing import Annotated
 
 from typer import Option
 
-from imlvit_deploy.config import Large
 from imlvit_deploy.errors import InputError
+from imlvit_deploy.model.config import Large
 
 BundleOption = Annotated[
     Path | None, Option("--bundle", metavar="DIR", help="The bundle. May be left out when engines/ holds just one.")

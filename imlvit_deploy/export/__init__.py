@@ -1,1 +1,1 @@
-"""From the reference model to a bundle: the exact rewrites, and writing them as ONNX."""
+"""From the deploy model to a bundle: tracing it, writing its graphs as ONNX, and checking them."""

@@ -8,8 +8,8 @@ import numpy as np
 import onnx
 from onnx import helper, numpy_helper
 
-from imlvit_deploy.config import HEADS, WINDOW
-from imlvit_deploy.manifest import Form
+from imlvit_deploy.bundle.manifest import Form
+from imlvit_deploy.model.config import HEADS, WINDOW
 
 MICROSOFT = "com.microsoft"
 TILE_HEADS = 2

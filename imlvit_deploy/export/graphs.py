@@ -4,10 +4,10 @@ import numpy as np
 import onnx
 from onnx import TensorProto, helper, numpy_helper
 
+from imlvit_deploy.bundle.manifest import Graph
 from imlvit_deploy.export.forms import FORMS, MICROSOFT, Site
 from imlvit_deploy.export.trace import OPSET, PLACEHOLDER
 from imlvit_deploy.export.weights import WeightStore
-from imlvit_deploy.manifest import Graph
 
 ONNX_TYPES = {"fp32": TensorProto.FLOAT, "fp16": TensorProto.FLOAT16, "bf16": TensorProto.BFLOAT16}
 BF16_OPSET = 22  # The first whose Conv takes bf16.

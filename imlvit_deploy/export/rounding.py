@@ -12,7 +12,7 @@ import onnx
 from onnx import TensorProto, helper
 
 from imlvit_deploy.backends.onnxruntime import CPU, import_onnxruntime, session_options
-from imlvit_deploy.manifest import INPUT
+from imlvit_deploy.bundle.manifest import INPUT
 
 HALVES = (TensorProto.FLOAT16, TensorProto.BFLOAT16)
 MOVES_ONLY = {"Reshape", "Transpose", "Slice", "Pad", "Concat", "Split", "Where", "Expand", "Gather", "Unsqueeze"}

@@ -16,10 +16,10 @@ import torch
 from onnx_ir.passes.common import LiftConstantsToInitializersPass
 from torch import Tensor, nn
 
-from imlvit_deploy.config import ModelConfig, Size
-from imlvit_deploy.export.attention import StaticWindows
-from imlvit_deploy.export.model import DeployModel
-from imlvit_deploy.manifest import INPUT, OUTPUT
+from imlvit_deploy.bundle.manifest import INPUT, OUTPUT
+from imlvit_deploy.model.config import ModelConfig, Size
+from imlvit_deploy.model.deploy.attention import StaticWindows
+from imlvit_deploy.model.deploy.model import DeployModel
 
 OPSET = 20
 PLACEHOLDER = "imlvit"

@@ -8,10 +8,10 @@ import safetensors.torch
 import torch
 from torch import Tensor
 
-from imlvit_deploy.export.model import DeployModel
-from imlvit_deploy.manifest import REFERENCE, WEIGHTS
-from imlvit_deploy.reference.checkpoint import NOTES
-from imlvit_deploy.reference.model import ImlVit
+from imlvit_deploy.bundle.manifest import REFERENCE, WEIGHTS
+from imlvit_deploy.model.deploy.model import DeployModel
+from imlvit_deploy.model.reference.checkpoint import NOTES
+from imlvit_deploy.model.reference.model import ImlVit
 
 ALIGNMENT = 64
 TORCH_TYPES: dict[int, torch.dtype] = {

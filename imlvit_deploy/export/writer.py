@@ -8,23 +8,23 @@ from pathlib import Path
 import numpy as np
 import onnx
 
-from imlvit_deploy.backends.opening import open_backend
-from imlvit_deploy.bundle import Bundle
-from imlvit_deploy.config import Feed, Precision, Size
-from imlvit_deploy.environment import versions
+from imlvit_deploy.bundle.folder import Bundle
+from imlvit_deploy.bundle.manifest import MANIFEST, MAX_BATCH, MODEL, PROBES, Form, Graph, Manifest
+from imlvit_deploy.bundle.parity import Parity
 from imlvit_deploy.errors import InputError, ParityError
 from imlvit_deploy.export.graphs import instantiate
-from imlvit_deploy.export.model import DeployModel
+from imlvit_deploy.export.replacing import staged
 from imlvit_deploy.export.rounding import Rounded
-from imlvit_deploy.export.staging import staged
 from imlvit_deploy.export.trace import trace
 from imlvit_deploy.export.weights import WeightStore
-from imlvit_deploy.files import sha256, write_json
 from imlvit_deploy.images.synthetic import synthetic_photo
-from imlvit_deploy.manifest import MANIFEST, MAX_BATCH, MODEL, PROBES, Form, Graph, Manifest
-from imlvit_deploy.parity import Parity
-from imlvit_deploy.reference.checkpoint import Checkpoint
-from imlvit_deploy.reference.model import ImlVit
+from imlvit_deploy.model.config import Feed, Precision, Size
+from imlvit_deploy.model.deploy.model import DeployModel
+from imlvit_deploy.model.reference.checkpoint import Checkpoint
+from imlvit_deploy.model.reference.model import ImlVit
+from imlvit_deploy.runtime.opening import open_backend
+from imlvit_deploy.system.environment import versions
+from imlvit_deploy.system.files import sha256, write_json
 
 CPU_FORMS: tuple[Form, ...] = ("flash", "tiled")
 GPU_FORMS: tuple[Form, ...] = ("hybrid", "folded", "masked", "flash")
@@ -32,7 +32,12 @@ log = logging.getLogger(__name__)
 
 
 def export(
-    checkpoint: Checkpoint, output: Path, precision: Precision = "fp16", batch: int = 1, feed: Feed | None = None
+    checkpoint: Checkpoint,
+    output: Path,
+    precision: Precision = "fp16",
+    batch: int = 1,
+    feed: Feed | None = None,
+    longest_side: int | None = None,
 ) -> Manifest:
     if not 1 <= batch <= MAX_BATCH:
         raise InputError(f"The batch size must be from 1 to {MAX_BATCH}, not {batch}.")
@@ -42,10 +47,25 @@ def export(
     with staged(output) as folder:
         _write_probes(folder, checkpoint.model, sizes)
         notes = {"feed": feed, "standin": str(checkpoint.standin).lower()}  # For callers that read only the graph.
+        notes["longest_side"] = str(longest_side or config.canvas)
         graphs = _write_graphs(folder, checkpoint.model, sizes, precision, batch, notes)
         files = {path.name: sha256(path) for path in sorted(folder.iterdir())}
         name = f"{checkpoint.name}-{precision}"
-        manifest = Manifest(name, checkpoint.standin, config, feed, precision, batch, graphs, files, versions(), {})
+        manifest = Manifest(
+            name,
+            checkpoint.standin,
+            config,
+            feed,
+            precision,
+            batch,
+            graphs,
+            files,
+            versions(),
+            {},
+            longest_side,
+            checkpoint.source,
+            checkpoint.source_sha256,
+        )
         write_json(folder / MANIFEST, manifest.to_json())
         manifest = replace(manifest, parity=_check(Bundle(folder)))
         write_json(folder / MANIFEST, manifest.to_json())

@@ -1,13 +1,12 @@
-"""Checking the arrays that callers pass, in host or device memory."""
+"""Checking the arrays that callers pass, in host memory."""
 
 from typing import Any, get_args
 
 import numpy as np
 
-from imlvit_deploy.config import Channels
-from imlvit_deploy.environment import opencv
 from imlvit_deploy.errors import InputError
-from imlvit_deploy.images.device import LEGACY_STREAM, DeviceArray, describe
+from imlvit_deploy.model.config import Channels
+from imlvit_deploy.system.environment import opencv
 
 MAX_PIXELS = 250_000_000
 MAX_SIDE = 65_535
@@ -25,17 +24,19 @@ def check_choice(name: str, value: Any, choices: Any) -> None:
         raise InputError(f"{name} must be one of {', '.join(map(repr, get_args(choices)))}, not {value!r}.")
 
 
-def as_image(source: Any, channels: Channels = "rgb", stream: int = LEGACY_STREAM) -> np.ndarray | DeviceArray:
-    """A checked (height, width, 3) uint8 image. Host memory comes back as RGB, uncopied if it already was."""
-    image = describe(source, stream) or _on_host(source)
+def check_image(image: Any) -> None:
     if image.dtype != np.uint8:
         raise InputError(f"An image must be uint8 with values from 0 to 255, not {image.dtype}. Scale and convert it.")
     if len(image.shape) != 3 or image.shape[2] != 3:
         raise InputError(f"An image must have the shape (height, width, 3), not {image.shape}.")
     check_size(*image.shape[:2])
-    if isinstance(image, DeviceArray):
-        image.bgr = channels == "bgr"
-    elif channels == "bgr":
+
+
+def host_image(source: Any, channels: Channels = "rgb") -> np.ndarray:
+    """A checked (height, width, 3) uint8 RGB image, uncopied if it already was one."""
+    image = _on_host(source)
+    check_image(image)
+    if channels == "bgr":
         cv2 = opencv()
         return cv2.cvtColor(image, cv2.COLOR_BGR2RGB)
     return image

@@ -5,8 +5,8 @@ from typing import Any, Literal
 import numpy as np
 from PIL import Image
 
-from imlvit_deploy.config import Feed, Large
-from imlvit_deploy.environment import opencv
+from imlvit_deploy.model.config import Feed, Large
+from imlvit_deploy.system.environment import opencv
 
 Fit = Literal["pad", "shrink", "tile", "stretch"]
 

@@ -9,10 +9,10 @@ from typing import IO, Any, NamedTuple
 import numpy as np
 from PIL import ExifTags, Image
 
-from imlvit_deploy.environment import require
 from imlvit_deploy.errors import BackendError, InputError
 from imlvit_deploy.images.arrays import check_size
 from imlvit_deploy.images.orientation import TURNS, as_stored
+from imlvit_deploy.system.environment import require
 
 FORMATS = ("JPEG", "PNG", "TIFF", "WEBP", "BMP", "AVIF", "GIF", "PPM", "JPEG2000")
 SUFFIXES = {

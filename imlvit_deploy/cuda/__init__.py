@@ -1,0 +1,1 @@
+"""The CUDA driver, callers' GPU arrays, and launching kernels."""

@@ -1,0 +1,1 @@
+"""IML-ViT itself: its configuration, the reference model and the deploy model."""

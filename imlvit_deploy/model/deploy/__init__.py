@@ -1,0 +1,1 @@
+"""The reference's function, rewritten exactly so that it runs fast."""

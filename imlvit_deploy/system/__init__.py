@@ -1,0 +1,1 @@
+"""Plumbing that knows nothing of the model: files, threads and the environment."""

@@ -1,0 +1,82 @@
+"""Everything that needs a real GPU. Skipped without one."""
+
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+import torch
+
+from imlvit_deploy import BackendError, Runtime
+from imlvit_deploy.backends import CHOICES, select
+from imlvit_deploy.bundle.parity import Parity
+from tests.support import oracle_model, picture, python, save
+
+pytestmark = pytest.mark.gpu
+IMAGE = picture(200, 300)
+
+
+def skip_unless_usable(backend):
+    for choice in select(backend, "cuda")[0]:
+        try:
+            return choice.open().close()
+        except BackendError as error:
+            cause = str(error)
+    pytest.skip(cause)
+
+
+def assert_right(probability, image=IMAGE):
+    assert Parity.between(probability, oracle_model("tiny-bn").predict(image)).passes("fp16")
+
+
+@pytest.fixture(scope="module", params=[choice.name for choice in CHOICES if choice.on_gpu])
+def gpu(request, tiny):
+    skip_unless_usable(request.param)
+    with Runtime(tiny, request.param) as runtime:
+        yield runtime
+
+
+def test_sizes_batches_and_threads(gpu):
+    shapes = [(192, 192), (225, 100), (224, 448), (512, 512), (90, 70), (200, 449)] * 3
+    images = [picture(*shape, seed) for seed, shape in enumerate(shapes)]
+    with ThreadPoolExecutor(6) as pool:
+        threaded = list(pool.map(gpu.predict, images))
+    for image, one, many in zip(images, threaded, gpu.predict_many(images), strict=True):
+        assert_right(one.probability, image)
+        assert_right(many.probability, image)
+
+
+def test_pitched_bgr_torch_tensors_on_a_busy_stream(gpu):
+    gpu.warm_up()
+    stream, staged = torch.cuda.Stream(), torch.from_numpy(IMAGE[..., ::-1].copy()).cuda()
+    frame = torch.zeros(200, 320, 3, dtype=torch.uint8, device="cuda")[:, :300]
+    output = torch.zeros(200, 384, device="cuda")
+    torch.cuda.synchronize()
+    with torch.cuda.stream(stream):
+        torch.cuda._sleep(2 * 10**9)
+        frame.copy_(staged)
+        gpu.predict_into(frame, output[:, :300], stream=stream, channels="bgr")
+        assert not stream.query()
+        assert_right(output[:, :300].cpu().numpy())
+        assert not output[:, 300:].any()
+
+
+def test_cupy_arrays_and_raw_pointers(gpu):
+    cupy = pytest.importorskip("cupy")
+    with cupy.cuda.Stream(non_blocking=True) as stream:
+        frame, output = cupy.asarray(IMAGE), cupy.empty((200, 300), np.float32)
+        assert_right(gpu.predict(frame).probability)
+        gpu.enqueue(frame.data.ptr, 200, 300, output.data.ptr, stream=stream)
+        assert_right(output.get())
+
+
+@pytest.mark.parametrize(("library", "context"), [("torch", ""), ("pycuda", "autoprimaryctx"), ("pycuda", "autoinit")])
+def test_the_pipeline_examples(tiny, tmp_path, library, context):
+    from tests.support import ROOT
+
+    pytest.importorskip(library)
+    if context == "autoinit":
+        skip_unless_usable("tensorrt")
+    source = (ROOT / f"export/{library}_pipeline.py").read_text().replace("autoprimaryctx", context)
+    done = python("-c", source, tiny, save(tmp_path / "a.png", IMAGE))
+    assert done.returncode == 0, done.stderr
+    assert float(done.stdout) == pytest.approx((oracle_model("tiny-bn").predict(IMAGE) > 0.5).mean(), abs=0.003)

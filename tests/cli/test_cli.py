@@ -1,0 +1,87 @@
+import json
+import shlex
+
+import pytest
+import torch
+
+from imlvit_deploy.commands import doctor
+from imlvit_deploy.model.reference import sources
+from tests.support import MICRO, micro_checkpoint, picture, python, save
+
+WITHOUT = "import sys; sys.modules.update(dict.fromkeys({})); from imlvit_deploy.cli import main; main()"
+BASE_INSTALL = WITHOUT.format(["torch", "onnx", "safetensors", "openvino", "tensorrt_rtx", "triton", "ray"])
+
+
+def test_help_loads_nothing_heavy():
+    done = python("-c", WITHOUT.format(["numpy", "torch", "cv2", "PIL"]), "--help")
+    assert done.returncode == 0 and "export" in done.stdout
+
+
+@pytest.mark.no_gpu
+def test_export_says_that_weights_are_stand_ins_and_its_next_commands_work(cli, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(sources, "ModelConfig", lambda: MICRO)
+    save(tmp_path / "photo.jpg", picture(50, 60))
+    done = cli("export")
+    assert done.code == 0 and "detect nothing" in done.out and "No TensorRT engine was built" in done.out
+    assert json.loads((tmp_path / "engines/standin-fp16/manifest.json").read_text())["standin"] is True
+    steps = {
+        words[1]: words[1:]
+        for line in done.out.split("Next:\n")[1].splitlines()
+        if (words := shlex.split(line, comments=True))
+    }
+    assert cli(*steps["verify"]).code == cli(*steps["predict"]).code == 0
+    assert "--target sm89" in cli(*steps["build"]).err
+
+
+def test_a_bad_checkpoint_is_one_line_and_a_failure(cli, tmp_path):
+    torch.save(micro_checkpoint().model.state_dict(), tmp_path / "cut.pth")
+    (tmp_path / "cut.pth").write_bytes((tmp_path / "cut.pth").read_bytes()[:5000])
+    done = cli("export", "--checkpoint", tmp_path / "cut.pth", "--output", tmp_path / "bundle")
+    assert done.code == 1 and done.err.splitlines()[-1].startswith(f"Error: {tmp_path}/cut.pth is truncated")
+    assert not (tmp_path / "bundle").exists()
+
+
+def test_the_base_install_runs_a_bundle_and_names_each_missing_extra(micro_copy, tmp_path):
+    photo, bundle = save(tmp_path / "a.png", picture(50, 60)), ("--bundle", micro_copy)
+    predict = ("predict", photo, "--output", tmp_path / "out", *bundle)
+    for arguments in (("verify", *bundle), predict, ("doctor",)):
+        assert python("-c", BASE_INSTALL, *arguments).returncode == 0
+    for extra, arguments in [
+        ("export", ("export",)),
+        ("export", ("verify", "--images", photo, *bundle)),
+        ("tensorrt-rtx", ("build", "--target", "sm89", *bundle)),
+        ("openvino", (*predict, "--backend", "openvino")),
+        ("ray", (*predict, "--ray")),
+    ]:
+        done = python("-c", BASE_INSTALL, *arguments)
+        assert done.returncode == 1 and len(done.stderr.splitlines()) == 1 and f"[{extra}]" in done.stderr
+
+
+def test_verify_compares_the_users_images(cli, micro, tmp_path):
+    save(tmp_path / "large.png", picture(200, 300))
+    done = cli("verify", "--bundle", micro, "--images", tmp_path)
+    assert done.code == 0 and f"pass  {tmp_path}/large.png" in done.out
+
+
+def test_bench_reports_every_back_end_and_the_reference(cli, micro, tmp_path):
+    done = cli(
+        "bench", "--bundle", micro, "--seconds", 0, "--size", "90x60", "--device", "cpu", "--json", tmp_path / "b.json"
+    )
+    assert done.code == 0, done.err
+    report = json.loads((tmp_path / "b.json").read_text())
+    rows = {row["name"]: row for row in report["results"]}
+    assert {*rows, *report["unusable"]} == {"openvino", "onnxruntime-cpu", "reference"}
+    assert report["hardware"]["cores"] and report["versions"]["numpy"]
+    for name, row in rows.items():
+        assert name in done.out and row["parity"]["largest"] < 1e-4 and row["peak_memory_bytes"] > 1e7
+        assert row["speedup"] == rows["reference"]["latency_ms"]["p50"] / row["latency_ms"]["p50"]
+        assert list(row["compute_ms"]) == ["p50", "p90", "p99"] and row["images_per_second"] > 0
+
+
+@pytest.mark.no_gpu
+def test_doctor_says_why_not_and_finds_rival_wheels(cli, monkeypatch):
+    monkeypatch.setattr(doctor, "versions", lambda: {"onnxruntime": "1", "onnxruntime-gpu": "1"})
+    lines = {line.split()[0]: line for line in reversed(cli("doctor").out.splitlines()) if line}
+    assert " no " in lines["onnxruntime-cuda"] and "NVIDIA driver" in lines["onnxruntime-cuda"]
+    assert " yes " in lines["onnxruntime-cpu"] and "pip uninstall" in lines["Conflict:"]

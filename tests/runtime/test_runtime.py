@@ -1,0 +1,289 @@
+import copy
+import itertools
+import os
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+import cv2
+import numpy as np
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from PIL import Image
+
+from imlvit_deploy import BackendError, BundleError, InputError, ParityError, Runtime
+from imlvit_deploy.backends import base
+from imlvit_deploy.export.writer import export
+from imlvit_deploy.system.environment import cache_folder
+from tests.support import assert_close, micro_checkpoint, orientation_tag, picture, python, save
+
+MODEL = micro_checkpoint().model
+IMAGE = picture(70, 100)
+CPU_BACKENDS = ["openvino", "onnxruntime"]
+
+
+def test_a_result(runtime, tmp_path):
+    result = runtime.predict(IMAGE)
+    assert_close(result.probability, MODEL.predict(IMAGE))
+    assert result.mask.dtype == bool and 0 < result.mask.mean() < 1
+    assert np.array_equal(result.mask, result.probability > 0.5)
+    assert np.array_equal(runtime.predict(str(save(tmp_path / "a.png", IMAGE))).probability, result.probability)
+
+
+def test_any_host_memory_gives_the_same_result(runtime):
+    expected = runtime.predict(IMAGE).probability
+    frozen = IMAGE.copy()
+    frozen.flags.writeable = False
+    strided = IMAGE.repeat(2, 1)[:, ::2]
+    for source in (frozen, strided, np.asfortranarray(IMAGE), memoryview(IMAGE), torch.from_numpy(IMAGE)):
+        assert np.array_equal(runtime.predict(source).probability, expected)
+    for frame in (IMAGE[..., ::-1], IMAGE[..., ::-1].copy()):
+        assert np.array_equal(runtime.predict(frame, channels="bgr").probability, expected)
+
+
+@pytest.mark.parametrize(
+    ("source", "cause"),
+    [
+        (IMAGE / 255, "uint8"),
+        (IMAGE.astype(np.int64), "uint8"),
+        (IMAGE[..., 0], "shape"),
+        (IMAGE.transpose(2, 0, 1), "shape"),
+        (IMAGE[None], "shape"),
+        (IMAGE[:0], "no pixels"),
+        (np.broadcast_to(IMAGE[:1, :1], (20_000, 20_000, 3)), "limit"),
+        (b"\xff\xd8", "shape"),
+        (None, "NoneType"),
+        ([[1, 2, 3]], "list"),
+    ],
+)
+def test_wrong_arrays_are_refused(runtime, source, cause):
+    with pytest.raises(InputError, match=cause):
+        runtime.predict(source)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"backend": "tpu"},
+        {"device": "gpu"},
+        {"device": -1},
+        {"threads": 0},
+        {"large": "crop"},
+        {"backend": "openvino", "device": 0},
+    ],
+)
+def test_wrong_options_are_refused(micro, options):
+    with pytest.raises(InputError, match=next(iter(options))):
+        Runtime(micro, **options)
+
+
+def test_a_large_image_is_shrunk_whole_and_brought_back(runtime):
+    image = picture(333, 500)
+    small = np.asarray(Image.fromarray(image).resize((128, 85), Image.Resampling.LANCZOS))
+    result = runtime.predict(image)
+    assert result.fit == "shrink"
+    assert_close(result.probability, cv2.resize(MODEL.predict(small), (500, 333)))
+
+
+def test_tiles_run_at_native_resolution(micro):
+    image = picture(100, 240)
+    with Runtime(micro, device="cpu", large="tile") as runtime:
+        probability = runtime.predict(image).probability
+    assert_close(probability[:, :112], MODEL.predict(image[:, :128])[:, :112])
+    assert_close(probability[:, 128:], MODEL.predict(image[:, 112:])[:, 16:])
+
+
+@pytest.mark.parametrize("large", ["shrink", "tile"])
+def test_extreme_sizes(micro, large):
+    with Runtime(micro, device="cpu", large=large) as runtime:
+        for shape in ((1, 1), (40, 20_000), (300, 1)):
+            probability = runtime.predict(picture(*shape)).probability
+            assert probability.shape == shape and probability.min() > 0 and probability.max() <= 1
+
+
+def test_a_model_trained_on_stretched_images_gets_them(stretched, tmp_path):
+    with Runtime(stretched, device="cpu") as runtime:
+        expected = cv2.resize(MODEL.predict(cv2.resize(IMAGE, (128, 128))), (100, 70))
+        assert_close(runtime.predict(IMAGE).probability, expected)
+    with pytest.raises(InputError, match="tiles"):
+        Runtime(stretched, large="tile")
+    assert export(micro_checkpoint(stretched_to=128), tmp_path / "told", feed="pad").feed == "pad"
+
+
+def test_the_model_sees_stored_pixels_and_the_result_lies_as_shown(runtime, tmp_path):
+    result = runtime.predict(save(tmp_path / "side.png", IMAGE, exif=orientation_tag(6)))
+    assert_close(result.probability, np.rot90(MODEL.predict(IMAGE), -1))
+
+
+def test_stand_in_weights_need_consent(standin_bundle):
+    with pytest.raises(BundleError, match="detect nothing"):
+        Runtime(standin_bundle)
+    with Runtime(standin_bundle, allow_standin=True) as runtime:
+        assert runtime.predict(IMAGE).mask.shape == (70, 100)
+
+
+@pytest.mark.no_gpu
+@pytest.mark.parametrize(
+    "options",
+    [{"backend": "tensorrt"}, {"backend": "torch"}, {"device": "cuda"}, {"backend": "onnxruntime", "device": 0}],
+)
+def test_a_named_gpu_never_falls_to_the_cpu(micro, options):
+    with pytest.raises(BackendError, match="NVIDIA driver"):
+        Runtime(micro, **options)
+
+
+def test_openvino_computes_in_fp32_unless_the_bundle_is_bf16(runtime, tmp_path):
+    pytest.importorskip("openvino")
+    assert (runtime.backend, runtime.device, runtime.precision) == ("openvino", "cpu", "fp32")
+    export(micro_checkpoint(), tmp_path / "bf16", "bf16")
+    with Runtime(tmp_path / "bf16", "openvino") as other:
+        error = np.abs(other.predict(IMAGE).probability - MODEL.predict(IMAGE)).max()
+        assert (error > 1e-4) == (other.precision == "bf16")
+
+
+def test_a_back_end_that_misses_parity_is_not_used(micro_copy, monkeypatch, caplog):
+    pytest.importorskip("openvino")
+    infer = base.CpuSession._infer
+    monkeypatch.setattr(
+        base.CpuSession, "_infer", lambda self, x: infer(self, x) * (0.8 if self.backend.name == "openvino" else 1)
+    )
+    for _ in range(2):
+        with pytest.raises(ParityError, match="openvino misses"):
+            Runtime(micro_copy, "openvino")
+    with Runtime(micro_copy, device="cpu") as runtime:
+        assert runtime.backend == "onnxruntime-cpu"
+    assert "Not using openvino" in caplog.text
+
+
+@given(st.lists(st.none() | st.tuples(st.integers(1, 200), st.integers(1, 200)), max_size=8))
+def test_predict_many_answers_each_input_in_order(runtime, shapes):
+    images = [picture(*shape) if shape else "absent.png" for shape in shapes]
+    for image, answer in zip(images, runtime.predict_many(images, return_errors=True), strict=True):
+        if isinstance(image, str):
+            assert isinstance(answer, InputError)
+        else:
+            assert np.array_equal(answer.probability, runtime.predict(image).probability)
+
+
+def test_predict_many_delivers_all_that_comes_before_a_failure(runtime):
+    def failing():
+        yield from (IMAGE, IMAGE, IMAGE)
+        raise KeyError("the caller's own")
+
+    for source, error in ((failing(), KeyError), ([IMAGE, IMAGE, IMAGE, None, IMAGE], InputError)):
+        stream = runtime.predict_many(source)
+        assert len(list(itertools.islice(stream, 3))) == 3
+        with pytest.raises(error):
+            next(stream)
+
+
+def test_predict_many_reads_a_bounded_way_ahead_from_a_buffer_that_is_refilled(runtime):
+    frame, taken = IMAGE.copy(), []
+
+    def camera():
+        for seed in itertools.count():
+            frame[:] = picture(70, 100, seed)
+            taken.append(seed)
+            yield frame
+
+    threads = threading.active_count()
+    stream = runtime.predict_many(camera())
+    for seed in range(20):
+        assert_close(next(stream).probability, MODEL.predict(picture(70, 100, seed)))
+        assert len(taken) <= seed + 12
+    stream.close()
+    assert threading.active_count() == threads
+
+
+@pytest.mark.parametrize("backend", CPU_BACKENDS)
+def test_threads_get_their_own_results(tiny, backend):
+    pytest.importorskip(backend)
+    images = [picture(100 + 60 * (seed % 4), 150 + 50 * seed, seed) for seed in range(6)]
+    with Runtime(tiny, backend, device="cpu") as runtime, ThreadPoolExecutor(6) as pool:
+        together = list(pool.map(runtime.predict, images * 3))
+        alone = [runtime.predict(image).probability.copy() for image in images]
+    assert all(np.array_equal(a.probability, b) for a, b in zip(together, alone * 3, strict=True))
+
+
+def test_use_after_close_is_an_error_even_in_mid_flight(micro):
+    runtime = Runtime(micro, device="cpu")
+    stream = runtime.predict_many(itertools.repeat(IMAGE))
+    next(stream)
+
+    def until_closed():
+        with pytest.raises(BackendError, match="closed"):
+            while True:
+                runtime.predict(IMAGE)
+
+    with ThreadPoolExecutor(3) as pool:
+        callers = [pool.submit(until_closed) for _ in range(3)]
+        runtime.predict(IMAGE)
+        runtime.close()
+        for caller in callers:
+            caller.result(timeout=60)
+    runtime.close()
+    for use in (lambda: next(stream), lambda: runtime.predict_many([]), runtime.warm_up):
+        with pytest.raises(BackendError, match="closed"):
+            use()
+    with pytest.raises(BackendError, match="another process"):
+        copy.copy(runtime)
+
+
+FORK = """
+import os, sys, numpy as np
+from imlvit_deploy import BackendError, Runtime
+image = np.zeros((9, 9, 3), np.uint8)
+runtime = Runtime(sys.argv[1], sys.argv[2], device="cpu")
+first = runtime.predict(image).probability
+if os.fork() == 0:
+    try:
+        runtime.predict(image)
+    except BackendError as error:
+        print(error)
+    runtime.close()
+    with Runtime(sys.argv[1], sys.argv[2], device="cpu") as own:
+        print("child", np.allclose(own.predict(image).probability, first, atol=1e-5))
+    sys.exit()
+print("parent", os.wait()[1], np.array_equal(runtime.predict(image).probability, first))
+"""
+
+
+@pytest.mark.parametrize("backend", CPU_BACKENDS)
+def test_a_fork_gets_an_error_and_can_make_its_own(micro, backend):
+    pytest.importorskip(backend)
+    done = python("-c", FORK, micro, backend, timeout=60)
+    assert "made before a fork" in done.stdout and "child True" in done.stdout and "parent 0 True" in done.stdout, done
+
+
+def test_a_bundle_that_cannot_be_written_keeps_its_records_in_the_cache(micro_copy):
+    (micro_copy / "engines").touch()  # Permissions would not stop root.
+    with Runtime(micro_copy, device="cpu") as runtime:
+        assert_close(runtime.predict(IMAGE).probability, MODEL.predict(IMAGE))
+    assert len(list(cache_folder().glob("engines/*/passed-*.json"))) == 1
+
+
+MANNERS = """
+import logging, os, sys, warnings
+import numpy as np
+before = dict(os.environ), np.geterr(), logging.root.handlers[:], logging.root.level
+from imlvit_deploy import Runtime
+heavy = {"torch", "onnx", "onnxruntime", "openvino", "tensorrt", "tensorrt_rtx", "cuda", "triton", "ray", "cv2"}
+assert not heavy & sys.modules.keys(), heavy & sys.modules.keys()
+sys.addaudithook(lambda event, _: event.startswith(("socket.connect", "socket.getaddr", "os.fork")) and os._exit(3))
+with Runtime(sys.argv[1], sys.argv[2], device="cpu", threads=1) as runtime:
+    runtime.predict(np.zeros((9, 900, 3), np.uint8), channels="bgr")
+assert not {"torch", "onnx", "openvino_telemetry"} & sys.modules.keys()
+assert before == (dict(os.environ), np.geterr(), logging.root.handlers, logging.root.level)
+"""
+
+
+@pytest.mark.parametrize("backend", CPU_BACKENDS)
+def test_it_is_a_quiet_guest_with_no_telemetry(micro_copy, backend, tmp_path):
+    pytest.importorskip(backend)
+    home = tmp_path / "home"
+    home.mkdir()
+    clean = {key: os.environ[key] for key in ("PATH", "PYTHONPATH")} | {"HOME": str(home)}
+    done = python("-c", MANNERS, micro_copy, backend, env=clean)
+    assert (done.returncode, done.stdout, done.stderr) == (0, "", "")
+    assert not list(home.iterdir())  # Each library's telemetry starts by saving an identifier here.
