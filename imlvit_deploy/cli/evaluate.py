@@ -55,7 +55,8 @@ def evaluate(
     check_writable(json, dataset, bundle / MANIFEST)
     if reference:
         require_reference("--reference")
-        check_writable(picture, *(path for sample in data.samples for path in (sample.image, sample.mask) if path))
+        inputs = [path for sample in data.samples for path in (sample.image, sample.mask) if path]
+        check_writable(picture, *inputs, kind="png")
     with (
         progress(len(data.samples)) as advance,
         Runtime(bundle, backend, device=device, threads=threads, large=large, allow_standin=allow_standin) as runtime,

@@ -72,6 +72,16 @@ def load_checkpoint(path: Path) -> Checkpoint:
     return Checkpoint(model, path.stem, _stretched_to(args, model.config.canvas), notes.get("standin") == "true")
 
 
+def load_reference_bytes(content: bytes) -> ImlVit:
+    """The model in a bundle's reference.safetensors, from bytes that the caller has read and checked."""
+    try:
+        return model_from(safetensors.torch.load(content))
+    except safetensors.SafetensorError as error:
+        raise InputError(f"The reference weights are truncated or damaged ({error}).") from None
+    except InputError as error:
+        raise InputError(f"The reference {error}") from None
+
+
 def model_from(state: Mapping[str, Any]) -> ImlVit:
     """The model that these tensors describe, in fp32 and in eval mode."""
     tensors = {key: value for key, value in state.items() if isinstance(value, Tensor)}
