@@ -1,7 +1,9 @@
 """What is installed, and the machine it runs on."""
 
+import math
 import os
 import platform
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from functools import cache
@@ -12,36 +14,67 @@ from typing import Any
 import platformdirs
 
 from imlvit_deploy.errors import BackendError
+from imlvit_deploy.system.cgroups import cpu_quota
+from imlvit_deploy.system.hints import pip_command
 
+ON_LINUX = ("triton",) if sys.platform == "linux" else ()
+# The modules that show each optional part to be there, whoever installed it.
 EXTRAS = {
-    "export": ("torch", "onnx", "onnx_ir", "onnxscript", "safetensors", "gdown"),
+    "export": ("torch", "onnx", "onnx_ir", "onnxscript", "ml_dtypes", "safetensors", "gdown", *ON_LINUX),
     "torch": ("torch", "triton", "safetensors"),
     "tensorrt": ("tensorrt",),
     "tensorrt-rtx": ("tensorrt_rtx",),
+    "cuda": ("onnxruntime",),
+    "cuda-bindings": ("cuda.bindings",),
+    "onnxruntime": ("onnxruntime",),
     "openvino": ("openvino",),
     "heic": ("pillow_heif",),
     "pycuda": ("pycuda",),
     "ray": ("ray", "pyarrow"),
 }
+OPENCV_WHEELS = ("opencv-contrib-python", "opencv-python", "opencv-contrib-python-headless", "opencv-python-headless")
 DISTRIBUTIONS = (
-    *("imlvit-deploy", "numpy", "pillow", "opencv-python-headless", "opencv-python", "torch", "triton", "onnx"),
-    *("onnxscript", "onnxruntime", "onnxruntime-gpu", "openvino", "tensorrt", "tensorrt-rtx", "cuda-bindings"),
+    *("imlvit-deploy", "numpy", "pillow", *OPENCV_WHEELS, "torch", "triton", "onnx", "onnxscript", "onnxruntime"),
+    *("onnxruntime-gpu", "openvino", "tensorrt", "tensorrt-cu12", "tensorrt-rtx", "tensorrt-rtx-cu12", "cuda-bindings"),
 )
 
 
 class MissingExtraError(BackendError):
-    pass
+    """Something optional is not installed, as opposed to installed and broken."""
 
 
 def missing(extra: str) -> list[str]:
-    return [module for module in EXTRAS[extra] if util.find_spec(module) is None]
+    """What the extra needs and is not there. None of it is imported to find out."""
+    absent = [module for module in EXTRAS[extra] if not _importable(module)]
+    if extra == "cuda" and not absent and not _onnxruntime_has_cuda():
+        return ["ONNX Runtime's CUDA provider"]
+    return absent
+
+
+def _importable(module: str) -> bool:
+    try:
+        return util.find_spec(module) is not None
+    except ModuleNotFoundError:  # The package around it is missing too.
+        return False
+
+
+def _onnxruntime_has_cuda() -> bool:
+    spec = util.find_spec("onnxruntime")
+    folders = (spec and spec.submodule_search_locations) or []
+    return any(any(Path(folder).glob("capi/*onnxruntime_providers_cuda*")) for folder in folders)
+
+
+def install_hint(extra: str) -> str:
+    """The command that installs all of an extra, in the build that suits this machine's driver."""
+    return pip_command(extra)
 
 
 def require(extra: str, purpose: str, only: tuple[str, ...] | None = None) -> None:
+    """Raises MissingExtraError, with the command that installs what is missing."""
     if absent := [module for module in missing(extra) if only is None or module in only]:
-        raise MissingExtraError(
-            f"{purpose} needs the '{extra}' extra ({absent[0]} is missing): pip install \".[{extra}]\""
-        )
+        needed = extra if extra in ("cuda-bindings", "onnxruntime", "openvino") else f"the '{extra}' extra"
+        cause = "" if absent[0].replace(".", "-") == needed else f" ({absent[0]} is missing)"
+        raise MissingExtraError(f"{purpose} needs {needed}{cause}: {pip_command(extra, only_absent=True)}")
 
 
 def require_reference(purpose: str) -> None:
@@ -57,7 +90,10 @@ def versions() -> dict[str, str]:
 
 
 def cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    """How many threads can run at once, given the process's affinity and its container's quota."""
+    allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    quota = cpu_quota()
+    return min(allowed, math.ceil(quota)) if quota else allowed
 
 
 def processor() -> str:
