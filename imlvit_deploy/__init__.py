@@ -7,15 +7,38 @@ from typing import TYPE_CHECKING, Any
 from imlvit_deploy.errors import BackendError, BundleError, ImlVitError, InputError, ParityError
 
 if TYPE_CHECKING:
-    from imlvit_deploy.runtime.runtime import Result, Runtime
+    from imlvit_deploy.images.read import EncodedImage
+    from imlvit_deploy.runtime.result import Region, Result
+    from imlvit_deploy.runtime.runtime import Runtime
 
-__all__ = ["BackendError", "BundleError", "ImlVitError", "InputError", "ParityError", "Result", "Runtime"]
+    __version__: str
+
+__all__ = [
+    "BackendError",
+    "BundleError",
+    "EncodedImage",
+    "ImlVitError",
+    "InputError",
+    "ParityError",
+    "Region",
+    "Result",
+    "Runtime",
+]
+
+_MODULES = {
+    "EncodedImage": "images.read",
+    "Region": "runtime.result",
+    "Result": "runtime.result",
+    "Runtime": "runtime.runtime",
+}
 
 logging.getLogger(__name__).addHandler(logging.NullHandler())
 
 
 def __getattr__(name: str) -> Any:
     # On demand, so that the command line starts without NumPy.
-    if name in ("Result", "Runtime"):
-        return getattr(import_module("imlvit_deploy.runtime.runtime"), name)
+    if name in _MODULES:
+        return getattr(import_module(f"{__name__}.{_MODULES[name]}"), name)
+    if name == "__version__":
+        return import_module("importlib.metadata").version("imlvit-deploy")
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -33,13 +33,16 @@ def check_image(image: Any) -> None:
 
 
 def host_image(source: Any, channels: Channels = "rgb") -> np.ndarray:
-    """A checked (height, width, 3) uint8 RGB image, uncopied if it already was one."""
+    """A checked (height, width, 3) uint8 RGB copy."""
     image = _on_host(source)
+    # With up to four on the last axis, it could as well be three rows of grey, RGB or RGBA pixels.
+    if image.ndim == 3 and image.shape[0] == 3 and image.shape[2] > 4:
+        image = image.transpose(1, 2, 0)  # (3, height, width) to (height, width, 3)
     check_image(image)
     if channels == "bgr":
         cv2 = opencv()
         return cv2.cvtColor(image, cv2.COLOR_BGR2RGB)
-    return image
+    return image.copy()
 
 
 def _on_host(source: Any) -> np.ndarray:
@@ -49,5 +52,6 @@ def _on_host(source: Any) -> np.ndarray:
         return np.from_dlpack(source) if hasattr(source, "__dlpack__") else np.asarray(memoryview(source))
     except (TypeError, ValueError, BufferError, RuntimeError) as error:
         raise InputError(
-            f"An image must be a path or a (height, width, 3) uint8 array, not {type(source).__name__} ({error})."
+            "An image must be a path, a file's bytes, a binary file, a PIL image or a uint8 array, "
+            f"not {type(source).__name__} ({error})."
         ) from None

@@ -1,4 +1,4 @@
-"""EXIF orientation: between the pixels as stored and the photo as a viewer shows it. Both functions return views."""
+"""EXIF orientation: between the pixels as stored and the photo as a viewer shows it. Arrays are turned as views."""
 
 import numpy as np
 
@@ -24,3 +24,8 @@ def as_stored(shown: np.ndarray, orientation: int) -> np.ndarray:
     transpose, down, along = TURNS[orientation]
     flipped = shown[::down, ::along]
     return flipped.swapaxes(0, 1) if transpose else flipped
+
+
+def shown_size(height: int, width: int, orientation: int) -> tuple[int, int]:
+    transpose, _, _ = TURNS[orientation]
+    return (width, height) if transpose else (height, width)

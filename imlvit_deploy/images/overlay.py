@@ -1,20 +1,20 @@
 """Pictures of a result."""
 
-import cv2
 import numpy as np
 
+from imlvit_deploy.images.bands import bands
 from imlvit_deploy.images.fit import resized
+from imlvit_deploy.system.environment import opencv
 
 OPACITY = 0.65
-BAND = 256
 
 
 def overlay(pixels: np.ndarray, probability: np.ndarray) -> np.ndarray:
     """A heat map: clear at 0, through yellow, to red at 1. The photo turns grey, so its reds are not taken for it."""
+    cv2 = opencv()
     probability = resized(probability, *pixels.shape[:2])
     picture = np.empty(pixels.shape, np.uint8)
-    for top in range(0, len(pixels), BAND):  # In bands, so that a large photo needs no copies in float32.
-        rows = slice(top, top + BAND)
+    for rows in bands(*probability.shape):
         heat = np.zeros_like(picture[rows])
         heat[..., 0], heat[..., 1] = 255, np.clip(510 * (1 - probability[rows]), 0, 255)
         weight = OPACITY * probability[rows]
@@ -25,6 +25,7 @@ def overlay(pixels: np.ndarray, probability: np.ndarray) -> np.ndarray:
 
 def encode(picture: np.ndarray, suffix: str, *options: int) -> bytes:
     """A grey or RGB picture as the bytes of an image file."""
+    cv2 = opencv()
     done, content = cv2.imencode(
         suffix, cv2.cvtColor(picture, cv2.COLOR_RGB2BGR) if picture.ndim == 3 else picture, options
     )
@@ -35,6 +36,7 @@ def encode(picture: np.ndarray, suffix: str, *options: int) -> bytes:
 
 def side_by_side(panels: dict[str, np.ndarray]) -> np.ndarray:
     """RGB pictures of one size in a row, each under its title."""
+    cv2 = opencv()
     columns = []
     for title, panel in panels.items():
         spare = max(0, 11 * len(title) - panel.shape[1])

@@ -1,27 +1,46 @@
-"""Image files to RGB pixels. Pillow decodes them, as it did for the model's training."""
+"""Image files, on disk or in memory, to RGB pixels. Pillow decodes them, as it did for the model's training."""
 
+import io
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import IO, Any, NamedTuple
 
 import numpy as np
-from PIL import ExifTags, Image
+from PIL import Image
 
 from imlvit_deploy.errors import BackendError, InputError
-from imlvit_deploy.images.arrays import check_size
-from imlvit_deploy.images.orientation import TURNS, as_stored
-from imlvit_deploy.system.environment import require
+from imlvit_deploy.images import formats
+from imlvit_deploy.images.formats import SIGNATURE_BYTES, TAG
+from imlvit_deploy.images.jpeg import with_end_marker
+from imlvit_deploy.images.pixels import stored_rgb, to_array
 
-FORMATS = ("JPEG", "PNG", "TIFF", "WEBP", "BMP", "AVIF", "GIF", "PPM", "JPEG2000")
 SUFFIXES = {
     *(".jpg", ".jpeg", ".jpe", ".jfif", ".mpo", ".png", ".tif", ".tiff", ".webp", ".bmp"),
     *(".avif", ".heic", ".heif", ".hif", ".gif", ".ppm", ".pgm", ".jp2"),
 }
-HEIF_BRANDS = (b"heic", b"heix", b"heim", b"heis", b"hevc", b"hevx", b"mif1", b"msf1")
-HEADER = 64
-TAG = ExifTags.Base
+
+
+@dataclass(frozen=True)
+class EncodedImage:
+    """The content of an image file."""
+
+    content: bytes = field(repr=False)
+    name: str
+    """What error messages call it."""
+    page: int | None = None
+    """Which page of a TIFF, counted from 0 up to `page_count`. With None, several pages are an error."""
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.content, bytes):
+            raise InputError(f"The content of {self.name} must be bytes, not {type(self.content).__name__}.")
+        if self.page is not None and (not isinstance(self.page, int) or self.page < 0):
+            raise InputError(f"A page is counted from 0, and can't be {self.page!r}.")
+
+
+ImageFile = str | os.PathLike[str] | EncodedImage
 
 
 class Photo(NamedTuple):
@@ -30,15 +49,57 @@ class Photo(NamedTuple):
     orientation: int = 1
 
 
-def read_photo(path: str | os.PathLike[str]) -> Photo:
-    with _opened(Path(path)) as image:
-        if image.format in ("TIFF", "HEIF"):  # These two decoders turn the picture themselves.
-            orientation = _valid(image.info.get("original_orientation") or image.getexif().get(TAG.Orientation))
-            return Photo(np.ascontiguousarray(as_stored(_rgb(image), orientation)), orientation)
-        pixels = _rgb(image)
-        with suppress(Exception):  # Viewers show a photo with unreadable EXIF data as stored.
-            return Photo(pixels, _valid(image.getexif().get(TAG.Orientation)))
-        return Photo(pixels)
+class Header(NamedTuple):
+    height: int
+    width: int
+    decoding_bytes: int
+    """About the most memory that the file and its decoding take."""
+
+
+def read_photo(source: ImageFile) -> Photo:
+    with opened(source) as image:
+        rgb, orientation = stored_rgb(image)
+        return Photo(to_array(rgb), orientation)
+
+
+@contextmanager
+def opened(source: ImageFile) -> Iterator[Any]:
+    """The Pillow image in its own mode, checked but not yet decoded. Any failure within the block is an InputError.
+
+    TIFF and HEIC images turn themselves as they load; `pixels.turn_by_decoder` says how, if asked beforehand.
+    """
+    with _checked(source) as (image, file):
+        if image.format in ("JPEG", "MPO"):
+            file.seek(0)
+            image = formats.read_header("JPEG", io.BytesIO(with_end_marker(file.read())))
+        elif image.format == "TIFF":  # With its memory in place, the TIFF decoder skips Pillow's pixel limit too.
+            image.im = Image.new(image.mode, (image.tag_v2[TAG.ImageWidth], image.tag_v2[TAG.ImageLength]), None).im
+        yield image
+
+
+def read_header(source: ImageFile) -> Header:
+    with _checked(source) as (image, file):
+        # The pages of a TIFF share its bytes.
+        file_bytes = 0 if isinstance(source, EncodedImage) and source.page else file.seek(0, os.SEEK_END)
+        return Header(image.height, image.width, file_bytes + formats.decoding_bytes(image))
+
+
+def in_memory(source: ImageFile) -> EncodedImage:
+    """The file's content as it is now."""
+    if isinstance(source, EncodedImage):
+        return source
+    with reading(name_of(source)), _open(source) as file:
+        return EncodedImage(file.read(), name_of(source))
+
+
+def page_count(content: bytes) -> int:
+    """The full pages of a TIFF. Anything else counts as one, even if it is unreadable: reading it will say why."""
+    with suppress(Exception):
+        if formats.format_of(content[:SIGNATURE_BYTES]) == "TIFF":
+            tiff = formats.read_header("TIFF", io.BytesIO(content))
+            if TAG.DNGVersion not in tiff.tag_v2:
+                return len(list(formats.full_pages(tiff))) or 1
+    return 1
 
 
 def looks_like_image(path: Path) -> bool:
@@ -48,93 +109,48 @@ def looks_like_image(path: Path) -> bool:
     with suppress(OSError):
         if path.is_file():
             with path.open("rb") as file:
-                start = file.read(HEADER)
-            name = _format(start)
+                start = file.read(SIGNATURE_BYTES)
+            name = formats.format_of(start)
             # Two letters make a BMP's or a PPM's signature, so plain text can have it.
             return name is not None and name != "PPM" and (name != "BMP" or b"\0" in start)
     return False
 
 
-def _format(start: bytes) -> str | None:
-    if start[4:8] == b"ftyp" and start[8:12] in HEIF_BRANDS and b"avif" not in start:
-        return "HEIF"
-    Image.init()
-    return next((name for name in FORMATS if (accepts := Image.OPEN[name][1]) and accepts(start) is True), None)
+def name_of(source: ImageFile) -> str:
+    return source.name if isinstance(source, EncodedImage) else os.fsdecode(source)
 
 
 @contextmanager
-def _opened(path: Path) -> Iterator[Any]:
-    name = None
+def reading(name: str) -> Iterator[None]:
+    """Turn any failure into an InputError that names the image."""
     try:
-        if path.exists() and not path.is_file():
-            raise InputError("it is a folder" if path.is_dir() else "it is not a regular file")
-        with path.open("rb") as file:
-            start = file.read(HEADER)
-            name = _format(start)
-            if name is None:
-                raise InputError("it is not an image in a supported format" if start else "the file is empty")
-            file.seek(0)
-            image = _header(name, file)
-            check_size(image.height, image.width)
-            _choose_page(image)
-            yield image
+        yield
     except (InputError, BackendError) as error:
-        raise InputError(f"Can't read {path}: {error}.") from None
+        raise InputError(f"Can't read {name}: {error}.") from None
     except MemoryError:
-        raise InputError(f"Can't read {path}: there is not enough memory to decode it.") from None
-    except Exception as error:  # A damaged file can fail anywhere in a decoder.
-        cause = f"the {name} data is truncated or damaged ({error})" if name else getattr(error, "strerror", error)
-        raise InputError(f"Can't read {path}: {cause}.") from None
+        raise InputError(f"Can't read {name}: there is not enough memory to decode it.") from None
+    except Exception as error:
+        raise InputError(f"Can't read {name}: {getattr(error, 'strerror', None) or error}.") from None
 
 
-def _header(name: str, file: IO[bytes]) -> Any:
-    if name == "HEIF":
-        require("heic", "HEIC")
-        from pillow_heif import HeifImageFile
-
-        return HeifImageFile(file)
-    # Image.open would apply Pillow's pixel limit, which is below a phone's 200 megapixels and is the host program's.
-    try:
-        return Image.OPEN[name][0](file, "")
-    except Image.DecompressionBombError as error:
-        raise InputError(f"it is over the pixel limit for {name} ({error})") from None
-
-
-def _choose_page(image: Any) -> None:
-    """Refuse a file of several pictures. An MPO's others are previews or a second view, and so are reduced TIFFs."""
-    pages = 1 if image.format == "MPO" else getattr(image, "n_frames", 1)
-    if image.format == "TIFF":
-        full = []
-        for page in range(pages):
-            image.seek(page)
-            if not image.tag_v2.get(TAG.NewSubfileType, 0) & 1:
-                full.append(page)
-        image.seek(full[0] if full else 0)
-        if not full or TAG.DNGVersion in image.tag_v2:
-            raise InputError("it is a camera's raw file, of which only a preview can be read; develop it first")
-        pages = len(full)
-        check_size(image.height, image.width)
-        # With its memory in place, the TIFF decoder skips Pillow's pixel limit too.
-        image.im = Image.new(image.mode, (image.tag_v2[TAG.ImageWidth], image.tag_v2[TAG.ImageLength]), None).im
-    if pages > 1:
-        raise InputError(f"it has {pages} pages or frames; save each as its own file")
+@contextmanager
+def _checked(source: ImageFile) -> Iterator[tuple[Any, IO[bytes]]]:
+    with reading(name_of(source)), _open(source) as file:
+        name = formats.required_format(file.read(SIGNATURE_BYTES))
+        try:
+            image = formats.read_header(name, file)
+            formats.choose_page(image, source.page if isinstance(source, EncodedImage) else None)
+            yield image, file
+        except (InputError, BackendError, MemoryError):
+            raise
+        except Exception as error:  # A damaged file can fail anywhere in a decoder.
+            raise InputError(f"the {name} data is truncated or damaged ({error})") from None
 
 
-def _rgb(image: Any) -> np.ndarray:
-    tags = getattr(image, "tag_v2", {})
-    if image.mode.startswith("I;16") or (image.mode, image.format) == ("I", "PPM"):  # Pillow would clip these.
-        white = 2 ** tags.get(TAG.BitsPerSample, (16,))[0] - 1
-        levels = np.rint(np.arange(2**16).clip(max=white) * (255 / white)).astype(np.uint8)
-        grey = (255 - levels if tags.get(TAG.PhotometricInterpretation) == 0 else levels)[np.asarray(image)]
-        return np.repeat(grey[..., None], 3, axis=2)
-    if image.mode in ("I", "F"):
-        raise InputError(
-            "its samples are signed, 32-bit or floating point, with no fixed white; save it as 8 or 16-bit"
-        )
-    image.load()
-    image.info.pop("transparency", None)
-    return np.asarray(image if image.mode == "RGB" else image.convert("RGB"))
-
-
-def _valid(orientation: Any) -> int:
-    return int(orientation) if orientation in TURNS else 1
+def _open(source: ImageFile) -> IO[bytes]:
+    if isinstance(source, EncodedImage):
+        return io.BytesIO(source.content)
+    path = Path(source)
+    if path.exists() and not path.is_file():
+        raise InputError("it is a folder" if path.is_dir() else "it is not a regular file")
+    return path.open("rb")

@@ -7,10 +7,14 @@ import torch
 
 from imlvit_deploy.bundle.folder import Bundle
 from imlvit_deploy.bundle.manifest import REFERENCE
-from imlvit_deploy.model.config import Large, Size
+from imlvit_deploy.images.arrays import check_choice
+from imlvit_deploy.images.inputs import take
+from imlvit_deploy.model.config import THRESHOLD, Channels, Large, Size
 from imlvit_deploy.model.reference.checkpoint import load_checkpoint
 from imlvit_deploy.model.reference.model import ImlVit
-from imlvit_deploy.runtime.pipeline import Job, Result, run_jobs
+from imlvit_deploy.runtime.job import Job, run_alone
+from imlvit_deploy.runtime.options import check_large, check_threshold
+from imlvit_deploy.runtime.result import Result
 
 
 def load_reference(bundle: Bundle) -> ImlVit:
@@ -20,15 +24,22 @@ def load_reference(bundle: Bundle) -> ImlVit:
 class Reference:
     """In true fp32, on `device` if torch can use it and otherwise on the CPU."""
 
-    def __init__(self, bundle: Bundle, device: str = "cpu", large: Large = "shrink") -> None:
-        self.bundle, self.large = bundle, large
+    def __init__(
+        self, bundle: Bundle, device: str = "cpu", large: Large = "shrink", threshold: float = THRESHOLD
+    ) -> None:
+        self.bundle = bundle
+        self.large = check_large(bundle, large).large
+        self.threshold = check_threshold(threshold)
         self.device = device if torch.cuda.is_available() else "cpu"
         self.model = load_reference(bundle).to(self.device)
 
-    def predict(self, image: Any) -> Result:
-        job = Job(image, self.bundle, self.large)
-        run_jobs([job], self.bundle, 1, self._run)
-        return job.result()
+    def predict(self, image: Any, *, channels: Channels = "rgb", large: Large | None = None) -> Result:
+        """As `Runtime.predict`, for any image that is not in GPU memory."""
+        check_choice("channels", channels, Channels)
+        job = Job(check_large(self.bundle, self.large if large is None else large), self.threshold)
+        with job.keeping_errors():
+            job.take(take(image, channels))
+        return run_alone(job, self.bundle, 1, self._run)
 
     def _run(self, size: Size, batch: int, images: list[np.ndarray]) -> list[np.ndarray]:
         with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):

@@ -19,7 +19,7 @@ from PIL import Image
 
 from imlvit_deploy.commands.predict.naming import assign_names
 from imlvit_deploy.commands.predict.outputs import describe
-from imlvit_deploy.runtime.pipeline import Result
+from imlvit_deploy.runtime.result import Result
 from tests.support import orientation_tag, picture, results, save
 
 

@@ -56,7 +56,7 @@ def test_a_triton_repository_describes_its_graph_and_the_client_feeds_it(cli, re
     fitted, canvases = client["canvases_for"](read_photo(path), config)
     (answer,) = import_onnxruntime().InferenceSession(model, session_options(), [CPU]).run(None, {"image": canvases})
     with Runtime(bundle, device="cpu") as runtime:
-        assert (client["mask_from"](answer, fitted, read_photo(path)) != runtime.predict(path).mask).mean() < 0.003
+        assert (client["mask_from"](answer, fitted) != runtime.predict(path).mask).mean() < 0.003
 
 
 def test_triton_overwrites_nothing_and_refuses_stand_ins_and_odd_names(cli, micro, standin_bundle, tmp_path):

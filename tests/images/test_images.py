@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from PIL import Image, ImageOps
 
 from imlvit_deploy import InputError
-from imlvit_deploy.images.fit import Fitted, shrunk
+from imlvit_deploy.images.fit import Fitted, Fitting, shrunk
 from imlvit_deploy.images.orientation import as_shown, as_stored
 from imlvit_deploy.images.read import looks_like_image, read_photo
 from tests.support import orientation_tag, picture, save
@@ -140,7 +140,7 @@ def test_shrinking_is_the_authors():
 @given(st.integers(1, 700), st.integers(1, 700))
 def test_tiles_cover_the_image_and_blend_to_what_they_agree_on(height, width):
     image = picture(height, width)
-    fitted = Fitted(image, "tile", 128)
+    fitted = Fitted(image, Fitting(128, large="tile"))
     for index, piece in enumerate(fitted.pieces):
         assert piece.shape == (min(height, 128), min(width, 128), 3)
         fitted.put(index, piece[..., 0] / np.float32(255))
@@ -148,7 +148,7 @@ def test_tiles_cover_the_image_and_blend_to_what_they_agree_on(height, width):
 
 
 def test_tiles_that_disagree_leave_no_seam():
-    fitted = Fitted(picture(10, 240), "tile", 128)
+    fitted = Fitted(picture(10, 240), Fitting(128, large="tile"))
     for index in range(2):
         fitted.put(index, np.full((10, 128), index, np.float32))
     assert np.abs(np.diff(fitted.whole())).max() < 0.1

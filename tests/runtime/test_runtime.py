@@ -12,10 +12,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 from PIL import Image
 
-from imlvit_deploy import BackendError, BundleError, InputError, ParityError, Runtime
-from imlvit_deploy.backends import base
+from imlvit_deploy import BackendError, BundleError, InputError, Runtime
 from imlvit_deploy.export.writer import export
-from imlvit_deploy.system.environment import cache_folder
 from tests.support import assert_close, micro_checkpoint, orientation_tag, picture, python, save
 
 MODEL = micro_checkpoint().model
@@ -48,11 +46,11 @@ def test_any_host_memory_gives_the_same_result(runtime):
         (IMAGE / 255, "uint8"),
         (IMAGE.astype(np.int64), "uint8"),
         (IMAGE[..., 0], "shape"),
-        (IMAGE.transpose(2, 0, 1), "shape"),
+        (np.zeros((3, 50, 4), np.uint8), "shape"),
         (IMAGE[None], "shape"),
         (IMAGE[:0], "no pixels"),
         (np.broadcast_to(IMAGE[:1, :1], (20_000, 20_000, 3)), "limit"),
-        (b"\xff\xd8", "shape"),
+        (b"\xff\xd8", "not an image"),
         (None, "NoneType"),
         ([[1, 2, 3]], "list"),
     ],
@@ -133,29 +131,6 @@ def test_a_named_gpu_never_falls_to_the_cpu(micro, options):
         Runtime(micro, **options)
 
 
-def test_openvino_computes_in_fp32_unless_the_bundle_is_bf16(runtime, tmp_path):
-    pytest.importorskip("openvino")
-    assert (runtime.backend, runtime.device, runtime.precision) == ("openvino", "cpu", "fp32")
-    export(micro_checkpoint(), tmp_path / "bf16", "bf16")
-    with Runtime(tmp_path / "bf16", "openvino") as other:
-        error = np.abs(other.predict(IMAGE).probability - MODEL.predict(IMAGE)).max()
-        assert (error > 1e-4) == (other.precision == "bf16")
-
-
-def test_a_back_end_that_misses_parity_is_not_used(micro_copy, monkeypatch, caplog):
-    pytest.importorskip("openvino")
-    infer = base.CpuSession._infer
-    monkeypatch.setattr(
-        base.CpuSession, "_infer", lambda self, x: infer(self, x) * (0.8 if self.backend.name == "openvino" else 1)
-    )
-    for _ in range(2):
-        with pytest.raises(ParityError, match="openvino misses"):
-            Runtime(micro_copy, "openvino")
-    with Runtime(micro_copy, device="cpu") as runtime:
-        assert runtime.backend == "onnxruntime-cpu"
-    assert "Not using openvino" in caplog.text
-
-
 @given(st.lists(st.none() | st.tuples(st.integers(1, 200), st.integers(1, 200)), max_size=8))
 def test_predict_many_answers_each_input_in_order(runtime, shapes):
     images = [picture(*shape) if shape else "absent.png" for shape in shapes]
@@ -187,6 +162,7 @@ def test_predict_many_reads_a_bounded_way_ahead_from_a_buffer_that_is_refilled(r
             taken.append(seed)
             yield frame
 
+    list(runtime.predict_many([IMAGE]))  # The runtime's own thread starts.
     threads = threading.active_count()
     stream = runtime.predict_many(camera())
     for seed in range(20):
@@ -254,13 +230,6 @@ def test_a_fork_gets_an_error_and_can_make_its_own(micro, backend):
     pytest.importorskip(backend)
     done = python("-c", FORK, micro, backend, timeout=60)
     assert "made before a fork" in done.stdout and "child True" in done.stdout and "parent 0 True" in done.stdout, done
-
-
-def test_a_bundle_that_cannot_be_written_keeps_its_records_in_the_cache(micro_copy):
-    (micro_copy / "engines").touch()  # Permissions would not stop root.
-    with Runtime(micro_copy, device="cpu") as runtime:
-        assert_close(runtime.predict(IMAGE).probability, MODEL.predict(IMAGE))
-    assert len(list(cache_folder().glob("engines/*/passed-*.json"))) == 1
 
 
 MANNERS = """

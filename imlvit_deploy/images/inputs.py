@@ -1,0 +1,89 @@
+"""Whatever a caller passes in host memory, brought to one of two forms that the caller can no longer change."""
+
+import inspect
+import io
+import os
+from contextlib import suppress
+from typing import Any
+
+from PIL import Image
+
+from imlvit_deploy.errors import InputError
+from imlvit_deploy.images import formats
+from imlvit_deploy.images.arrays import check_size, host_image
+from imlvit_deploy.images.pixels import exif_orientation, stored_rgb, to_array
+from imlvit_deploy.images.read import EncodedImage, ImageFile, Photo, in_memory, reading
+from imlvit_deploy.model.config import Channels
+
+Source = ImageFile | Photo
+"""A file that is still to be decoded, or pixels."""
+
+
+def is_one_image(source: Any) -> bool:
+    """Whether this is a single image that might be taken for an iterable of them."""
+    return isinstance(source, str | bytes | bytearray) or hasattr(source, "read") or getattr(source, "ndim", 0) == 3
+
+
+def take(source: Any, channels: Channels = "rgb") -> Source:
+    """Afterwards the caller may refill its buffer, or close its file or image. Only arrays have `channels`."""
+    if isinstance(source, str | os.PathLike | EncodedImage):
+        return source
+    if isinstance(source, bytes | bytearray) or (isinstance(source, memoryview) and source.ndim == 1):
+        return EncodedImage(bytes(source), "the image's bytes")
+    if isinstance(source, Image.Image):
+        return _from_pillow(source)
+    if hasattr(source, "read"):
+        name = getattr(source, "name", None)
+        return _from_file(source, name if isinstance(name, str) else "the file object")
+    return Photo(host_image(source, channels))
+
+
+def _from_file(file: Any, name: str) -> EncodedImage:
+    """From its start if it can seek, as Pillow reads it. It is left open, and where it was."""
+    with reading(name):
+        if inspect.iscoroutinefunction(file.read):
+            raise InputError("it is asynchronous; pass the bytes that `await file.read()` gives")
+        if isinstance(file.read(0), str):
+            raise InputError("it is open as text; open it with mode 'rb'")
+        if not (hasattr(file, "seekable") and file.seekable()):
+            return EncodedImage(file.read(), name)
+        position = file.tell()
+        try:
+            file.seek(0)
+            formats.required_format(file.read(formats.SIGNATURE_BYTES))  # A video is refused without being read.
+            file.seek(0)
+            return EncodedImage(file.read(), name)
+        finally:
+            file.seek(position)
+
+
+def _from_pillow(image: Any) -> Source:
+    """Its current frame. One that is still exactly its file is read as that file, and stays unloaded."""
+    name = os.fsdecode(getattr(image, "filename", "")) or "the PIL image"
+    with reading(name):
+        check_size(image.height, image.width)
+        if not _is_still_its_file(image):
+            if getattr(image, "tile", None) and image.fp is None:
+                raise InputError("it was closed before it was loaded")
+            rgb, orientation = stored_rgb(image, _forgotten_turn(image))
+            return Photo(to_array(rgb), orientation)
+    return _from_file(image.fp, name)
+
+
+def _is_still_its_file(image: Any) -> bool:
+    if image.format not in ("JPEG", "MPO", "PNG", "TIFF") or not getattr(image, "tile", None) or image.fp is None:
+        return False
+    is_draft = bool(image.decoderconfig)
+    is_one_of_several = image.format != "MPO" and getattr(image, "is_animated", False)
+    return image.tell() == 0 and not is_draft and not is_one_of_several
+
+
+def _forgotten_turn(image: Any) -> int | None:
+    """Loading a TIFF turns it and deletes the tag, which only its file still has."""
+    if image.format == "TIFF" and not getattr(image, "tile", None):
+        with suppress(Exception):  # With the file gone, it is analysed as it now lies.
+            file = in_memory(image.filename) if image.filename else _from_file(image._fp, "")
+            tiff = formats.read_header("TIFF", io.BytesIO(file.content))
+            tiff.seek(image.tell())
+            return exif_orientation(tiff)
+    return None
