@@ -76,7 +76,7 @@ def main() -> None:
     fresh = [splice(FRESH_SEEDS + index, index < TAMPERED) for index in range(TAMPERED + AUTHENTIC)]
     with tempfile.TemporaryDirectory() as scratch:
         folder = Path(scratch)
-        torch.save(model.state_dict(), folder / "splices.pth")
+        torch.save({"model": model.state_dict(), "feed": "pad"}, folder / "splices.pth")
         export(load_checkpoint(folder / "splices.pth"), folder / "bundle", "fp16")
         for index, (image, truth) in enumerate(fresh):
             write_atomically(folder / f"Tp/{index}.png", encode(image, ".png"))

@@ -26,7 +26,7 @@ def test_the_example_runs(language, code, micro, tmp_path, monkeypatch):
         pytest.importorskip("ray" if "--ray" in code else "tensorrt_rtx")
     monkeypatch.chdir(tmp_path)
     shutil.copytree(micro, "engines/my-model-fp16")
-    torch.save(micro_checkpoint().model.state_dict(), "my-model.pth")
+    torch.save({"model": micro_checkpoint().model.state_dict(), "args": {"if_padding": True}}, "my-model.pth")
     for name in ("photo.jpg", "photos/a/b.jpg", "dataset/Tp/a.jpg"):
         save(tmp_path / name, picture(90, 120))
     save(tmp_path / "dataset/Gt/a_gt.png", np.tri(90, 120, dtype=bool))

@@ -13,7 +13,8 @@ from tests.support import assert_close, oracle_images, oracle_state, python, sav
 @pytest.fixture(scope="module")
 def home(tmp_path_factory):
     folder = tmp_path_factory.mktemp("full")
-    torch.save({"model": oracle_state("base"), "epoch": 1, "args": Namespace(lr=1e-4)}, folder / "base.pth")
+    others = {"optimizer": {}, "epoch": 1, "scaler": {}, "args": Namespace(lr=1e-4)}  # As the authors' script saves.
+    torch.save({"model": oracle_state("base"), **others}, folder / "base.pth")
     done = python("-m", "imlvit_deploy", "export", "--checkpoint", "base.pth", cwd=folder, timeout=3000)
     assert done.returncode == 0, done.stderr
     assert "imlvit-deploy predict photo.jpg --bundle engines/base-fp16" in done.stdout

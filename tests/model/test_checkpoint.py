@@ -1,26 +1,36 @@
 import hashlib
 import os
+import sys
+import threading
 from argparse import Namespace
+from functools import partial
+from http.server import HTTPServer, SimpleHTTPRequestHandler
 from pathlib import Path
 
-import gdown
 import numpy as np
 import pytest
 import safetensors.torch
 import torch
+from hypothesis import given
+from hypothesis import strategies as st
 
 from imlvit_deploy import InputError
 from imlvit_deploy.model.config import ModelConfig
 from imlvit_deploy.model.reference import sources
-from imlvit_deploy.model.reference.checkpoint import load_checkpoint
-from tests.support import oracle_state
+from imlvit_deploy.model.reference.checkpoint import load_checkpoint, load_reference_bytes
+from imlvit_deploy.model.reference.feeding import Choices
+from imlvit_deploy.model.reference.finding import find_weights
+from imlvit_deploy.system.files import sha256
+from tests.support import MICRO, oracle_state
 
 STATE = oracle_state("tiny-bn")
 FC1 = "encoder_net.blocks.4.mlp.fc1.weight"
+OTHER = STATE | {FC1: STATE[FC1] + 1}
+THOP = {"total_ops": torch.zeros(1), "encoder_net.blocks.0.total_params": torch.zeros(1)}
 
 
-def prefixed(prefix):
-    return {prefix + key: value for key, value in STATE.items()}
+def prefixed(prefix, state=STATE):
+    return {prefix + key: value for key, value in state.items()}
 
 
 def training(state, **args):
@@ -49,6 +59,12 @@ def assert_loads(path):
         prefixed("module."),
         prefixed("_orig_mod."),
         prefixed("module._orig_mod.base_model."),
+        {key.replace("encoder_net.", "encoder_net._orig_mod."): value for key, value in STATE.items()},
+        {"epoch": 3, "model_state_dict": STATE, "loss": 0.1},
+        {"n_averaged": torch.tensor(9)} | prefixed("module."),
+        STATE | THOP,
+        [STATE, {"lr": 0.1}],
+        {"pretrained": {key: value for key, value in OTHER.items() if "encoder" in key}, "net": STATE},
     ],
 )
 def test_every_layout_loads(tmp_path, content):
@@ -68,22 +84,95 @@ def test_half_precision_and_layer_norm_are_read_from_the_tensors(tmp_path):
     assert {weight.dtype for weight in model.parameters()} == {torch.float32}
 
 
+KEYS = st.lists(st.text("abcxyz_0", min_size=1, max_size=5), max_size=3)
+
+
+@given(KEYS, KEYS)
+def test_the_model_is_found_under_any_keys_and_prefix(keys, attributes):
+    content = prefixed("".join(f"{attribute}." for attribute in attributes))
+    for key in keys:
+        content = {"epoch": 3, key: content}
+    weights, remarks = find_weights(content)
+    assert not remarks and weights.tensors.keys() == STATE.keys()
+    assert all(weights.tensors[key] is STATE[key] for key in STATE)
+
+
+def test_content_that_holds_itself_is_searched_once(tmp_path):
+    content = {"net": STATE}
+    content["trainer"] = [content, content]
+    assert_loads(stored(tmp_path, content))
+
+
 @pytest.mark.parametrize(
-    ("args", "feed"),
+    "array",
     [
-        ({}, "pad"),
-        ({"if_resizing": False, "image_size": 512}, "pad"),
-        ({"if_resizing": True, "image_size": 512}, "stretch"),
-        ({"data": Namespace(if_resizing=True)}, "stretch"),
+        np.array([0.4, 0.5]),
+        np.empty((0, 3), np.float16),
+        np.array(["a", "bc"]),
+        np.array([{"f1": 1}, None], object),
+        np.zeros(2, [("epoch", "i4"), ("when", "M8[s]")]),
+        np.random.RandomState(0).get_state(),
+        [np.uint8(3), np.str_(""), np.complex64(1j), np.datetime64("2020-01-01")],
     ],
 )
-def test_stretching_is_read_from_the_training_arguments(tmp_path, args, feed):
-    assert load_checkpoint(stored(tmp_path, training(STATE, **args))).feed() == feed
+def test_numpy_values_are_passed_over(tmp_path, array):
+    assert_loads(stored(tmp_path, {"model": STATE | {"confusion": array}, "history": array}))
 
 
-def test_a_stretch_that_contradicts_the_canvas_is_not_guessed(tmp_path):
-    with pytest.raises(InputError, match="--feed"):
-        load_checkpoint(stored(tmp_path, training(STATE, if_resizing=True, image_size=256))).feed()
+def test_tensors_outside_the_model_are_named(tmp_path):
+    path = stored(tmp_path, {"state_dict": prefixed("net.") | {"criterion.pos_weight": torch.ones(1)}})
+    assert_loads(path)
+    assert "criterion.pos_weight" in load_checkpoint(path).remarks[0]
+
+
+@pytest.mark.parametrize(
+    ("content", "plain", "averaged"),
+    [
+        ({"model_ema": OTHER, "model": STATE}, "model", "model_ema"),
+        ({"swaState": prefixed("module.", OTHER), "net": STATE}, "net", "swaState.module"),
+        ({"state_dict": prefixed("ema.", OTHER) | prefixed("net.")}, "state_dict.net", "state_dict.ema"),
+        (prefixed("ema.module.", OTHER) | {"ema.n_averaged": torch.tensor(4)} | STATE, "top-level", "ema.module"),
+    ],
+)
+def test_the_plain_weights_are_taken_and_the_averaged_ones_offered(tmp_path, content, plain, averaged):
+    path = stored(tmp_path, content)
+    assert_loads(path)
+    assert f"Took the weights in '{plain}', not '{averaged}' (averaged)" in load_checkpoint(path).remarks[0]
+    chosen = load_checkpoint(path, Choices(weights=averaged))
+    assert torch.equal(chosen.model.state_dict()[FC1], OTHER[FC1])
+    assert chosen.remarks[0].startswith(f"Took the weights in '{averaged}' (averaged)")
+
+
+def test_two_different_models_are_not_chosen_between(tmp_path):
+    assert_loads(stored(tmp_path, {"best": STATE, "last": dict(STATE)}))
+    path = stored(tmp_path, {"teacher": OTHER, "student": STATE})
+    with pytest.raises(InputError, match=r"several models: 'teacher', 'student'.*--weights"):
+        load_checkpoint(path)
+    with pytest.raises(InputError, match=r"no weights named 'pupil'\. It has 'teacher', 'student'"):
+        load_checkpoint(path, Choices(weights="pupil"))
+
+
+def test_the_source_is_the_files_name_and_hash(tmp_path):
+    path = stored(tmp_path, STATE)
+    checkpoint = load_checkpoint(path)
+    assert (checkpoint.source, checkpoint.source_sha256) == ("model.pth", hashlib.sha256(path.read_bytes()).hexdigest())
+
+
+def test_a_file_that_is_replaced_while_it_is_read_is_refused(tmp_path, monkeypatch):
+    def hash_after_the_next_epoch(path):
+        torch.save(OTHER, tmp_path / "next.pth")
+        return sha256((tmp_path / "next.pth").replace(path))
+
+    monkeypatch.setattr("imlvit_deploy.model.reference.checkpoint.sha256", hash_after_the_next_epoch)
+    with pytest.raises(InputError, match="changed while it was being read"):
+        load_checkpoint(stored(tmp_path, STATE))
+
+
+def test_reference_weights_load_from_memory():
+    content = safetensors.torch.save(STATE)
+    assert torch.equal(load_reference_bytes(content).state_dict()[FC1], STATE[FC1])
+    with pytest.raises(InputError, match="truncated or damaged"):
+        load_reference_bytes(content[:-1])
 
 
 def test_no_code_runs(tmp_path):
@@ -91,8 +180,9 @@ def test_no_code_runs(tmp_path):
         def __reduce__(self):
             return os.mkdir, (str(tmp_path / "ran"),)
 
-    with pytest.raises(InputError, match="could run code"):
-        load_checkpoint(stored(tmp_path, training(STATE, extra=MakesAFolder())))
+    for extra in (MakesAFolder(), np.array([MakesAFolder()])):
+        with pytest.raises(InputError, match="could run code"):
+            load_checkpoint(stored(tmp_path, training(STATE, extra=extra)))
     assert not (tmp_path / "ran").exists()
 
 
@@ -106,6 +196,7 @@ def test_no_code_runs(tmp_path):
         (STATE | {FC1: STATE[FC1][1:]}, f"wrong shape: {FC1}"),
         (STATE | {FC1: STATE[FC1].index_fill(0, torch.tensor(3), torch.nan)}, f"NaN.*{FC1}"),
         (STATE | {FC1: STATE[FC1].to(torch.int8)}, "not floating point"),
+        (STATE | {FC1: STATE[FC1].to("meta")}, f"sparse or meta tensors: {FC1}"),
         (STATE | {"encoder_net.adapter.weight": torch.zeros(3)}, "that IML-ViT does not.*adapter"),
     ],
 )
@@ -129,21 +220,36 @@ def test_broken_files_are_named(tmp_path):
 
 def test_the_default_is_the_authors_path_and_then_a_stand_in(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(sources, "ModelConfig", lambda: MICRO)
     fallback = sources.resolve(None)
-    assert (fallback.standin, fallback.name) == (True, "standin")
-    assert sum(weight.numel() for weight in fallback.model.parameters()) == 91_777_729
+    assert (fallback.standin, fallback.name, fallback.feed()) == (True, "standin", "pad")
     Path("checkpoints").mkdir()
     torch.save(STATE, "checkpoints/iml-vit_checkpoint.pth")
     found = sources.resolve(None)
     assert (found.standin, found.name) == (False, "iml-vit_checkpoint")
 
 
-def test_the_official_file_is_checked_and_cached(tmp_path, monkeypatch):
-    content = stored(tmp_path, STATE).read_bytes()
-    arrivals = [content, b"<html>quota exceeded</html>"]
-    monkeypatch.setattr(gdown, "download", lambda url, output, use_cookies: Path(output).write_bytes(arrivals.pop()))
+@pytest.fixture
+def served(tmp_path, monkeypatch):
+    """A file that a local server offers in place of the authors' Google Drive."""
+    pytest.importorskip("gdown")
+    monkeypatch.setattr(sys.modules["gdown.cached_download"], "cache_root", str(tmp_path / "gdown"))
+    monkeypatch.setenv("no_proxy", "127.0.0.1")
+    with HTTPServer(("127.0.0.1", 0), partial(SimpleHTTPRequestHandler, directory=tmp_path)) as server:
+        monkeypatch.setattr(sources, "OFFICIAL_URL", f"http://127.0.0.1:{server.server_port}/served")
+        threading.Thread(target=server.serve_forever).start()
+        yield tmp_path / "served"
+        server.shutdown()
+
+
+def test_the_official_file_is_checked_and_cached(served, tmp_path, monkeypatch):
+    content = stored(tmp_path, {"model": STATE}).read_bytes()
     monkeypatch.setattr(sources, "OFFICIAL_SHA256", hashlib.sha256(content).hexdigest())
-    with pytest.raises(InputError, match=r"SHA-256.*drive\.google\.com.*in a browser"):
+    served.write_bytes(b"<html>quota exceeded</html>")
+    with pytest.raises(InputError, match=r"hash doesn't match.*/served in a browser"):
         sources.official()
+    served.write_bytes(content)
+    sources.official().write_bytes(b"damaged in the cache")
     assert sources.official().read_bytes() == content
-    assert list(sources.official().parent.iterdir()) == [sources.official()]  # A third download would have failed.
+    served.unlink()
+    assert sources.resolve("official").feed() == "pad"

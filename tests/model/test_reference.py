@@ -7,6 +7,7 @@ from hypothesis.extra.numpy import array_shapes, arrays
 
 from imlvit_deploy.model.config import ModelConfig
 from imlvit_deploy.model.edges import edge_band
+from imlvit_deploy.model.reference.encoder import join_windows, split_windows
 from imlvit_deploy.model.reference.loss import edge_loss
 from imlvit_deploy.model.reference.model import ImlVit
 from tests.support import CASES, EXPECTED, LAYOUTS, assert_close, oracle_images, oracle_model, oracle_state
@@ -19,6 +20,17 @@ def test_matches_the_authors_code(case):
     model.load_state_dict(oracle_state(case))
     for image, expected in oracle_images(case):
         assert_close(model.eval().predict(image)[::5, ::5], expected, 1e-5)
+
+
+def test_the_default_configuration_is_the_released_models():
+    with torch.device("meta"):
+        assert sum(weight.numel() for weight in ImlVit(ModelConfig()).parameters()) == 91_777_729
+
+
+@given(st.integers(1, 45), st.integers(1, 2))
+def test_joining_windows_undoes_splitting_them(grid, batch):
+    tokens = torch.arange(batch * grid * grid * 2.0).reshape(batch, grid, grid, 2)
+    assert torch.equal(join_windows(split_windows(tokens), grid), tokens)
 
 
 def test_loss_matches_the_authors_code():

@@ -1,5 +1,7 @@
 """The windowed ViT. Tokens are laid out as (batch, height, width, channels)."""
 
+import math
+
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
@@ -19,13 +21,14 @@ class Encoder(nn.Module):
 
     def positions(self) -> Tensor:
         """The position table without its class token, resized to the grid: (1, width, grid, grid)."""
-        table = self.pos_embed[:, 1:].unflatten(1, (PRETRAINING_GRID, PRETRAINING_GRID)).permute(0, 3, 1, 2)
+        table = self.pos_embed[:, 1:].unflatten(1, (PRETRAINING_GRID, PRETRAINING_GRID))  # (1, 14, 14, width)
+        table = table.permute(0, 3, 1, 2)  # (1, width, 14, 14)
         return F.interpolate(table, size=(self.grid, self.grid), mode="bicubic", align_corners=False)
 
     def forward(self, canvas: Tensor) -> Tensor:
         """(batch, 3, canvas, canvas) to (batch, width, grid, grid)."""
-        tokens = (self.patch_embed["proj"](canvas) + self.positions()).permute(0, 2, 3, 1)
-        return self.blocks(tokens).permute(0, 3, 1, 2)
+        tokens = (self.patch_embed["proj"](canvas) + self.positions()).permute(0, 2, 3, 1)  # (batch, grid, grid, width)
+        return self.blocks(tokens).permute(0, 3, 1, 2)  # (batch, width, grid, grid)
 
 
 class Block(nn.Module):
@@ -67,17 +70,20 @@ class Attention(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         batch, side, _, width = x.shape
-        q, k, v = self.qkv(x).reshape(batch, side * side, 3, HEADS, -1).permute(2, 0, 3, 1, 4)
+        qkv = self.qkv(x).reshape(batch, side * side, 3, HEADS, width // HEADS)
+        q, k, v = qkv.permute(2, 0, 3, 1, 4)  # each (batch, heads, token, head size)
         place = torch.arange(side, device=x.device)
-        offset = place[:, None] - place[None, :] + side - 1
-        queries = q.unflatten(2, (side, side))
+        offset = place[:, None] - place[None, :] + side - 1  # (query's place, key's place)
+        queries = q.unflatten(2, (side, side))  # (batch, heads, y, x, head size)
+        # Each term is (batch, heads, query, side): one score for each row of keys, or for each column.
         rows = torch.einsum("bhyxd,ykd->bhyxk", queries, self.rel_pos_h[offset]).flatten(2, 3)
         columns = torch.einsum("bhyxd,xkd->bhyxk", queries, self.rel_pos_w[offset]).flatten(2, 3)
-        mixed = self.attend(q, k, v, rows[..., :, None], columns[..., None, :])
-        return self.proj(mixed.transpose(1, 2).reshape(batch, side, side, width))
+        mixed = self.attend(q, k, v, rows[..., :, None], columns[..., None, :])  # (batch, heads, token, head size)
+        mixed = mixed.transpose(1, 2)  # (batch, token, heads, head size)
+        return self.proj(mixed.reshape(batch, side, side, width))
 
     def attend(self, q: Tensor, k: Tensor, v: Tensor, rows: Tensor, columns: Tensor) -> Tensor:
-        scores = (q * q.shape[-1] ** -0.5) @ k.transpose(-2, -1)
+        scores = (q * q.shape[-1] ** -0.5) @ k.transpose(-2, -1)  # (batch, heads, query, key)
         scores = scores.unflatten(-1, (rows.shape[-2], -1))  # (batch, heads, query, key row, key column)
         scores += rows
         scores += columns
@@ -90,10 +96,14 @@ def split_windows(x: Tensor) -> Tensor:
     padding = -grid % WINDOW
     count = (grid + padding) // WINDOW
     x = F.pad(x, (0, 0, 0, padding, 0, padding))
-    return x.reshape(batch, count, WINDOW, count, WINDOW, width).transpose(2, 3).reshape(-1, WINDOW, WINDOW, width)
+    x = x.reshape(batch, count, WINDOW, count, WINDOW, width)
+    x = x.transpose(2, 3)  # (batch, count, count, WINDOW, WINDOW, width)
+    return x.reshape(batch * count * count, WINDOW, WINDOW, width)
 
 
 def join_windows(windows: Tensor, grid: int) -> Tensor:
-    count, width = -(-grid // WINDOW), windows.shape[-1]
-    x = windows.reshape(-1, count, count, WINDOW, WINDOW, width).transpose(2, 3)
+    """Undo `split_windows`, and crop its padding: (batch, grid, grid, width)."""
+    count, width = math.ceil(grid / WINDOW), windows.shape[-1]
+    x = windows.reshape(-1, count, count, WINDOW, WINDOW, width)
+    x = x.transpose(2, 3)  # (batch, count, WINDOW, count, WINDOW, width)
     return x.reshape(-1, count * WINDOW, count * WINDOW, width)[:, :grid, :grid]

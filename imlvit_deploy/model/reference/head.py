@@ -24,4 +24,5 @@ class Head(nn.Module):
     def forward(self, levels: list[Tensor]) -> Tensor:
         size = levels[0].shape[-2:]
         resized = [F.interpolate(level, size=size, mode="bilinear", align_corners=False) for level in levels]
-        return self.linear_predict(self.dropout(self.norm(self.linear_fuse(torch.cat(resized, dim=1)))))
+        fused = self.linear_fuse(torch.cat(resized, dim=1))  # (batch, channels, canvas / 4, canvas / 4)
+        return self.linear_predict(self.dropout(self.norm(fused)))

@@ -30,7 +30,8 @@ class ImlVit(nn.Module):
         weight = self.encoder_net.pos_embed
         canvas = F.pad(images.to(weight.device), (0, 0, 0, self.config.canvas - width, 0, self.config.canvas - height))
         canvas = canvas / 255
-        return ((canvas - canvas.new_tensor(MEAN)) / canvas.new_tensor(STD)).permute(0, 3, 1, 2).to(weight.dtype)
+        canvas = (canvas - canvas.new_tensor(MEAN)) / canvas.new_tensor(STD)  # (batch, canvas, canvas, 3)
+        return canvas.permute(0, 3, 1, 2).to(weight.dtype)  # (batch, 3, canvas, canvas)
 
     @torch.inference_mode()
     def predict(self, image: np.ndarray) -> np.ndarray:

@@ -12,7 +12,8 @@ class ChannelNorm(nn.LayerNorm):
         super().__init__(channels, eps=EPS)
 
     def forward(self, x: Tensor) -> Tensor:
-        return super().forward(x.permute(0, 2, 3, 1)).permute(0, 3, 1, 2)
+        x = super().forward(x.permute(0, 2, 3, 1))  # (batch, height, width, channels)
+        return x.permute(0, 3, 1, 2)  # (batch, channels, height, width)
 
 
 class ConvNorm(nn.Conv2d):

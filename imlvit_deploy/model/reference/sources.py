@@ -1,7 +1,7 @@
 """What `--checkpoint` can name: a file, the authors' published weights, or seeded stand-in weights."""
 
 import logging
-import tempfile
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -9,10 +9,12 @@ import torch
 
 from imlvit_deploy.errors import InputError
 from imlvit_deploy.model.config import ModelConfig
-from imlvit_deploy.model.reference.checkpoint import Checkpoint, load_checkpoint, model_from
+from imlvit_deploy.model.reference.checkpoint import NO_CHOICES, Checkpoint, checkpoint_from, load_checkpoint
+from imlvit_deploy.model.reference.feeding import Choices
 from imlvit_deploy.model.reference.model import ImlVit
+from imlvit_deploy.model.reference.state import model_from
+from imlvit_deploy.model.reference.training import Record
 from imlvit_deploy.system.environment import cache_folder
-from imlvit_deploy.system.files import sha256
 
 DEFAULT_FILE = Path("checkpoints/iml-vit_checkpoint.pth")
 OFFICIAL_FILE = "iml-vit_checkpoint_trufor_20231104.pth"
@@ -21,15 +23,22 @@ OFFICIAL_SHA256 = "9fa9ae88cafeb6eab28c2afd5bef74679416cf0a790b2370fa6a6fb4c122c
 log = logging.getLogger(__name__)
 
 
-def resolve(source: str | None) -> Checkpoint:
+def resolve(source: str | None, choices: Choices = NO_CHOICES) -> Checkpoint:
     if source is None:
         # A link whose target has gone is a mistake to report, not a reason to use stand-in weights.
         source = str(DEFAULT_FILE) if DEFAULT_FILE.exists() or DEFAULT_FILE.is_symlink() else "standin"
     if source == "standin":
-        return Checkpoint(standin(ModelConfig()), "standin", standin=True)
-    path = official() if source == "official" else Path(source)
+        if choices.weights is not None:
+            raise InputError("--weights chooses among the models in a file. Name the file with --checkpoint.")
+        record = Record(feeds=frozenset({"pad"}), standin=True)
+        return checkpoint_from(standin(ModelConfig()), "standin", record, choices)
+    if source == "official":
+        path = official()
+        choices = replace(choices, feed=choices.feed or "pad")  # The authors always pad.
+    else:
+        path = Path(source)
     log.info("Reading %s", path)
-    return load_checkpoint(path)
+    return load_checkpoint(path, choices)
 
 
 def standin(config: ModelConfig, seed: int = 0) -> ImlVit:
@@ -50,20 +59,13 @@ def standin(config: ModelConfig, seed: int = 0) -> ImlVit:
 
 
 def official() -> Path:
-    path = cache_folder() / "checkpoints" / OFFICIAL_FILE
-    if path.is_file() and sha256(path) == OFFICIAL_SHA256:
-        return path
     import gdown
 
-    log.info("Downloading %s (367 MB) from the authors' Google Drive", OFFICIAL_FILE)
+    path = cache_folder() / "checkpoints" / OFFICIAL_FILE
+    if not path.exists():
+        log.info("Downloading %s (367 MB) from the authors' Google Drive", OFFICIAL_FILE)
     try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(dir=path.parent) as scratch:
-            download = Path(scratch, OFFICIAL_FILE)
-            gdown.download(OFFICIAL_URL, str(download), use_cookies=False)
-            if (found := sha256(download)) != OFFICIAL_SHA256:
-                raise ValueError(f"what arrived has the SHA-256 {found}")
-            download.replace(path)
+        gdown.cached_download(OFFICIAL_URL, str(path), hash=f"sha256:{OFFICIAL_SHA256}", use_cookies=False)
     except Exception as error:  # gdown raises its own errors and those of the libraries under it.
         raise InputError(
             f"Can't download the official checkpoint ({' '.join(str(error).split())[:200]}). Fetch {OFFICIAL_URL} "
