@@ -1,6 +1,8 @@
 """The command line. Each command imports what it needs when it runs, so that --help is quick."""
 
 import sys
+from importlib import metadata
+from typing import Annotated
 
 import typer
 
@@ -23,6 +25,21 @@ app.command(cls=predict.OptionalRayAddress)(predict.predict)
 app.command()(evaluate.evaluate)
 app.command()(triton.triton)
 app.command()(doctor.doctor)
+
+
+def print_version(asked: bool) -> None:
+    if asked:
+        say(f"imlvit-deploy {metadata.version('imlvit-deploy')}")
+        raise typer.Exit
+
+
+@app.callback()
+def options(
+    version: Annotated[
+        bool, typer.Option("--version", help="Print the version and exit.", callback=print_version, is_eager=True)
+    ] = False,
+) -> None:
+    """The options that come before a command."""
 
 
 def main() -> None:

@@ -15,7 +15,7 @@ import platformdirs
 
 from imlvit_deploy.errors import BackendError
 from imlvit_deploy.system.cgroups import cpu_quota
-from imlvit_deploy.system.hints import pip_command
+from imlvit_deploy.system.hints import install_command
 
 ON_LINUX = ("triton",) if sys.platform == "linux" else ()
 # The modules that show each optional part to be there, whoever installed it.
@@ -66,7 +66,7 @@ def _onnxruntime_has_cuda() -> bool:
 
 def install_hint(extra: str) -> str:
     """The command that installs all of an extra, in the build that suits this machine's driver."""
-    return pip_command(extra)
+    return install_command(extra)
 
 
 def require(extra: str, purpose: str, only: tuple[str, ...] | None = None) -> None:
@@ -74,7 +74,7 @@ def require(extra: str, purpose: str, only: tuple[str, ...] | None = None) -> No
     if absent := [module for module in missing(extra) if only is None or module in only]:
         needed = extra if extra in ("cuda-bindings", "onnxruntime", "openvino") else f"the '{extra}' extra"
         cause = "" if absent[0].replace(".", "-") == needed else f" ({absent[0]} is missing)"
-        raise MissingExtraError(f"{purpose} needs {needed}{cause}: {pip_command(extra, only_absent=True)}")
+        raise MissingExtraError(f"{purpose} needs {needed}{cause}: {install_command(extra, only_absent=True)}")
 
 
 def require_reference(purpose: str) -> None:

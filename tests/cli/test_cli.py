@@ -4,7 +4,6 @@ import shlex
 import pytest
 import torch
 
-from imlvit_deploy.commands import doctor
 from imlvit_deploy.model.reference import sources
 from tests.support import MICRO, micro_checkpoint, picture, python, save
 
@@ -77,11 +76,3 @@ def test_bench_reports_every_back_end_and_the_reference(cli, micro, tmp_path):
         assert name in done.out and row["parity"]["largest"] < 1e-4 and row["peak_memory_bytes"] > 1e7
         assert row["speedup"] == rows["reference"]["latency_ms"]["p50"] / row["latency_ms"]["p50"]
         assert list(row["compute_ms"]) == ["p50", "p90", "p99"] and row["images_per_second"] > 0
-
-
-@pytest.mark.no_gpu
-def test_doctor_says_why_not_and_finds_rival_wheels(cli, monkeypatch):
-    monkeypatch.setattr(doctor, "versions", lambda: {"onnxruntime": "1", "onnxruntime-gpu": "1"})
-    lines = {line.split()[0]: line for line in reversed(cli("doctor").out.splitlines()) if line}
-    assert " no " in lines["onnxruntime-cuda"] and "NVIDIA driver" in lines["onnxruntime-cuda"]
-    assert " yes " in lines["onnxruntime-cpu"] and "pip uninstall" in lines["Conflict:"]

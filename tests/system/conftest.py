@@ -1,0 +1,1 @@
+from tests.machines import machine  # noqa: F401

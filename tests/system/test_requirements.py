@@ -1,0 +1,80 @@
+"""What pyproject.toml installs on each platform, found by evaluating its markers."""
+
+from email import message_from_string
+
+import pytest
+from packaging.requirements import Requirement
+
+from tests.machines import PLATFORMS, project_metadata
+
+RELEASED_EXTRAS = {"export", "torch", "tensorrt", "tensorrt-rtx", "cuda", "openvino", "heic", "pycuda", "ray", "dev"}
+
+
+def extras():
+    return message_from_string(project_metadata()).get_all("Provides-Extra")
+
+
+def installed(platform, *chosen, python="3.11"):
+    declared = map(Requirement, message_from_string(project_metadata()).get_all("Requires-Dist"))
+    environments = [PLATFORMS[platform] | {"extra": extra, "python_version": python} for extra in ("", *chosen)]
+    return [item for item in declared if not item.marker or any(map(item.marker.evaluate, environments))]
+
+
+def names(platform, *chosen):
+    return {requirement.name for requirement in installed(platform, *chosen)}
+
+
+def admits(requirements, name, version):
+    return all(version in requirement.specifier for requirement in requirements if requirement.name == name)
+
+
+def test_the_released_extras_keep_their_names():
+    assert set(extras()) >= RELEASED_EXTRAS
+
+
+@pytest.mark.parametrize("platform", PLATFORMS)
+def test_the_base_install_has_openvino_and_leaves_gpu_packages_alone(platform):
+    assert "openvino" in names(platform)
+    assert not names(platform) & {"onnxruntime", "onnxruntime-gpu", "cuda-bindings", "torch"}
+    assert not names(platform, "export") & {"onnxruntime", "onnxruntime-gpu", "cuda-bindings"}
+
+
+@pytest.mark.parametrize("platform", PLATFORMS)
+def test_no_choice_of_extras_installs_both_onnx_runtimes(platform):
+    assert len(names(platform, *extras()) & {"onnxruntime", "onnxruntime-gpu"}) == 1
+
+
+def test_opencv_is_held_back_only_where_it_could_replace_numpy_1():
+    assert admits(installed("linux"), "numpy", "1.26.0")
+    assert not admits(installed("linux", python="3.12"), "opencv-python-headless", "4.12.0.88")
+    assert admits(installed("linux", python="3.13"), "opencv-python-headless", "5.0.0.93")
+
+
+def test_no_extra_fights_torch_for_cuda_12():
+    everything = installed("linux", *extras())
+    assert admits(everything, "torch", "2.10.0") and admits(everything, "cuda-bindings", "12.9.4")
+
+
+def test_the_extras_for_cuda_12_admit_no_build_for_cuda_13():
+    for extra in (name for name in extras() if name.endswith("-cu12")):
+        assert not admits(installed("linux", extra), "cuda-bindings", "13.0.0")
+        assert not names("linux", extra) & {"tensorrt", "tensorrt-rtx"}
+    assert not admits(installed("linux", "cuda-cu12"), "onnxruntime-gpu", "1.27.0")
+    assert not admits(installed("linux", "export-cu12"), "torch", "2.11.0")
+
+
+@pytest.mark.parametrize(
+    ("platform", "expected"),
+    [
+        ("linux", "cuda-bindings onnxruntime-gpu tensorrt tensorrt-cu12 tensorrt-rtx tensorrt-rtx-cu12"),
+        ("windows", "cuda-bindings onnxruntime-gpu tensorrt tensorrt-cu12 tensorrt-rtx tensorrt-rtx-cu12"),
+        ("linux-arm", "cuda-bindings onnxruntime-gpu tensorrt tensorrt-rtx"),
+        ("jetson", "cuda-bindings onnxruntime-gpu"),
+        ("windows-arm", ""),
+        ("mac", ""),
+        ("mac-intel", ""),
+    ],
+)
+def test_the_gpu_extras_install_what_exists_on_each_platform(platform, expected):
+    for_gpus = [extra for extra in extras() if extra.startswith(("tensorrt", "cuda"))]
+    assert names(platform, *for_gpus) - names(platform) == set(expected.split())
