@@ -69,9 +69,11 @@ def _is_among(path: Path, others: tuple[Path, ...]) -> bool:
 def _owning_bundle(path: Path) -> Path | None:
     """The bundle that has `path` among its files or in its engines folder, whether or not `path` is a link."""
     from imlvit_deploy.bundle.folder import read_manifest
-    from imlvit_deploy.bundle.manifest import ENGINES, MANIFEST
+    from imlvit_deploy.bundle.manifest import ENGINES, KIND, MANIFEST
 
     link, target = Path(os.path.realpath(path.parent), path.name), Path(os.path.realpath(path))
+    if target.name == MANIFEST and target.is_file() and KIND.encode() in target.read_bytes():
+        return target.parent  # Even one of a later format, which this version can't read.
     for file in (link, target):
         for folder in file.parents:
             try:

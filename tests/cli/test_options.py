@@ -57,6 +57,12 @@ def test_the_files_of_any_bundle_are_refused(bundle, tmp_path):
     check_writable(bundle / "bench.json")
 
 
+def test_the_manifest_of_a_later_format_is_refused(tmp_path):
+    write_json(tmp_path / "manifest.json", {"kind": "imlvit-deploy bundle", "format": 99})
+    with pytest.raises(InputError, match="would change the bundle"):
+        check_writable(tmp_path / "manifest.json")
+
+
 @pytest.mark.parametrize(
     "content", [b"\xff\xd8\xff\xe0", b"PK\x03\x04", b"notes", b'[["a.jpg", "Negative"]]', b'{"a": 1}\n{"a": 2}\n']
 )
