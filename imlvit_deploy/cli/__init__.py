@@ -1,11 +1,11 @@
 """The command line. Each command imports what it needs when it runs, so that --help is quick."""
 
 import sys
-from importlib import metadata
 from typing import Annotated
 
 import typer
 
+import imlvit_deploy
 from imlvit_deploy.cli import bench, build, doctor, evaluate, export, predict, triton, verify
 from imlvit_deploy.cli.console import say
 from imlvit_deploy.errors import ImlVitError
@@ -29,7 +29,7 @@ app.command()(doctor.doctor)
 
 def print_version(asked: bool) -> None:
     if asked:
-        say(f"imlvit-deploy {metadata.version('imlvit-deploy')}")
+        say(f"imlvit-deploy {imlvit_deploy.__version__}")
         raise typer.Exit
 
 

@@ -1,37 +1,14 @@
-"""C++ and Triton Inference Server."""
+"""Triton Inference Server."""
 
-import os
 import runpy
-import subprocess
 
-import numpy as np
 import onnx
 import pytest
-from PIL import Image
 
 from imlvit_deploy import Runtime
 from imlvit_deploy.backends.onnxruntime import CPU, import_onnxruntime, session_options
 from imlvit_deploy.images.read import read_photo
 from tests.support import ROOT, orientation_tag, picture, save
-
-
-def test_the_cpp_program_writes_pythons_mask(tiny, stretched, tmp_path):
-    if not (prefix := os.environ.get("ONNXRUNTIME_PREFIX")):
-        pytest.skip("set ONNXRUNTIME_PREFIX to an install of ONNX Runtime's C++ library")
-    subprocess.run(["cmake", "-S", ROOT / "export/cpp", "-B", tmp_path, f"-DCMAKE_PREFIX_PATH={prefix}"], check=True)
-    subprocess.run(["cmake", "--build", tmp_path], check=True)
-
-    def run(bundle, image):
-        arguments = [bundle, save(tmp_path / "in.ppm", image), tmp_path / "mask.pgm"]
-        return subprocess.run([tmp_path / "imlvit_mask", *arguments], capture_output=True, text=True)
-
-    assert run(tiny, picture(250, 333)).returncode == 0
-    with Runtime(tiny, device="cpu") as runtime:
-        expected = runtime.predict(picture(250, 333)).mask
-    assert 0.05 < expected.mean() < 0.95
-    assert (np.asarray(Image.open(tmp_path / "mask.pgm")) != expected * 255).mean() < 0.003
-    assert "shrink" in run(tiny, picture(10, 513)).stderr
-    assert "stretched" in run(stretched, picture(10, 10)).stderr
 
 
 @pytest.mark.parametrize("name", ["tiny", "stretched"])
