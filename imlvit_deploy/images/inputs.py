@@ -1,10 +1,9 @@
 """Whatever a caller passes in host memory, brought to one of two forms that the caller can no longer change."""
 
 import inspect
-import io
 import os
 from contextlib import suppress
-from typing import Any
+from typing import IO, Any
 
 from PIL import Image
 
@@ -12,7 +11,7 @@ from imlvit_deploy.errors import InputError
 from imlvit_deploy.images import formats
 from imlvit_deploy.images.arrays import check_size, host_image
 from imlvit_deploy.images.pixels import exif_orientation, stored_rgb, to_array
-from imlvit_deploy.images.read import EncodedImage, ImageFile, Photo, in_memory, reading
+from imlvit_deploy.images.read import EncodedImage, ImageFile, Photo, open_file, reading
 from imlvit_deploy.model.config import Channels
 
 Source = ImageFile | Photo
@@ -60,30 +59,40 @@ def _from_file(file: Any, name: str) -> EncodedImage:
 def _from_pillow(image: Any) -> Source:
     """Its current frame. One that is still exactly its file is read as that file, and stays unloaded."""
     name = os.fsdecode(getattr(image, "filename", "")) or "the PIL image"
+    is_unloaded = bool(getattr(image, "tile", None))
+    if is_unloaded and image.fp and _is_all_of_its_file(image):
+        return _from_file(image.fp, name)
     with reading(name):
         check_size(image.height, image.width)
-        if not _is_still_its_file(image):
-            if getattr(image, "tile", None) and image.fp is None:
-                raise InputError("it was closed before it was loaded")
+        if is_unloaded and not image.fp:
+            raise InputError("it was closed before it was loaded")
+        if image.format != "TIFF":
+            rgb, orientation = stored_rgb(image)
+        elif is_unloaded:
+            rgb, orientation = stored_rgb(_same_page(image, image.fp))
+        else:
             rgb, orientation = stored_rgb(image, _forgotten_turn(image))
-            return Photo(to_array(rgb), orientation)
-    return _from_file(image.fp, name)
+        return Photo(to_array(rgb), orientation)
 
 
-def _is_still_its_file(image: Any) -> bool:
-    if image.format not in ("JPEG", "MPO", "PNG", "TIFF") or not getattr(image, "tile", None) or image.fp is None:
-        return False
+def _is_all_of_its_file(image: Any) -> bool:
     is_draft = bool(image.decoderconfig)
     is_one_of_several = image.format != "MPO" and getattr(image, "is_animated", False)
-    return image.tell() == 0 and not is_draft and not is_one_of_several
+    return image.format in ("JPEG", "MPO", "PNG", "TIFF") and not (image.tell() or is_draft or is_one_of_several)
 
 
-def _forgotten_turn(image: Any) -> int | None:
+def _same_page(tiff: Any, file: IO[bytes]) -> Any:
+    """The page that a caller's TIFF is on, opened afresh."""
+    fresh = formats.read_header("TIFF", file)
+    fresh.seek(tiff.tell())
+    return fresh
+
+
+def _forgotten_turn(tiff: Any) -> int | None:
     """Loading a TIFF turns it and deletes the tag, which only its file still has."""
-    if image.format == "TIFF" and not getattr(image, "tile", None):
-        with suppress(Exception):  # With the file gone, it is analysed as it now lies.
-            file = in_memory(image.filename) if image.filename else _from_file(image._fp, "")
-            tiff = formats.read_header("TIFF", io.BytesIO(file.content))
-            tiff.seek(image.tell())
-            return exif_orientation(tiff)
+    with suppress(Exception):  # With the file gone, it is analysed as it now lies.
+        if not tiff.filename:
+            return exif_orientation(_same_page(tiff, tiff._fp))
+        with open_file(tiff.filename) as file:
+            return exif_orientation(_same_page(tiff, file))
     return None

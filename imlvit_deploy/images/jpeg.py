@@ -19,7 +19,8 @@ MARKER = re.compile(rb"\xff[^\x00\x01\xd0-\xd8\xff]")
 """The end marker, or one that starts a segment. Within a scan's data, 0xFF is followed by 0 or a restart number."""
 RESTARTS = [bytes([0xFF, 0xD0 + number]) for number in range(8)]
 COEFFICIENTS = 64
-FILLERS = (b"\x00" * 64, b"\xfe" * 64)
+FILLERS = [bytes([byte]) * 64 for byte in (0x00, 0xFE, 0x6D, 0x92, 0xCB, 0x37)]
+"""Several, as in the last block of a scan two of them can both happen to mean "nothing more"."""
 
 
 def with_end_marker(content: bytes) -> bytes:
@@ -74,7 +75,8 @@ def _scans_cover_the_image(content: bytes, scans: list[bytes]) -> bool:
 def _last_scan_is_whole(content: bytes) -> bool:
     """A whole scan decodes alike whatever follows it. One that is cut reads on into what follows, or its restarts."""
     endings = [filler + filler.join(RESTARTS) + filler + END for filler in FILLERS]
-    return len({_checksum(content + ending) for ending in endings}) == 1
+    first = _checksum(content + endings[0])
+    return all(_checksum(content + ending) == first for ending in endings[1:])
 
 
 def _checksum(content: bytes) -> int:

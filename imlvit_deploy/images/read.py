@@ -88,7 +88,7 @@ def in_memory(source: ImageFile) -> EncodedImage:
     """The file's content as it is now."""
     if isinstance(source, EncodedImage):
         return source
-    with reading(name_of(source)), _open(source) as file:
+    with reading(name_of(source)), open_file(source) as file:
         return EncodedImage(file.read(), name_of(source))
 
 
@@ -135,7 +135,7 @@ def reading(name: str) -> Iterator[None]:
 
 @contextmanager
 def _checked(source: ImageFile) -> Iterator[tuple[Any, IO[bytes]]]:
-    with reading(name_of(source)), _open(source) as file:
+    with reading(name_of(source)), open_file(source) as file:
         name = formats.required_format(file.read(SIGNATURE_BYTES))
         try:
             image = formats.read_header(name, file)
@@ -147,7 +147,7 @@ def _checked(source: ImageFile) -> Iterator[tuple[Any, IO[bytes]]]:
             raise InputError(f"the {name} data is truncated or damaged ({error})") from None
 
 
-def _open(source: ImageFile) -> IO[bytes]:
+def open_file(source: ImageFile) -> IO[bytes]:
     if isinstance(source, EncodedImage):
         return io.BytesIO(source.content)
     path = Path(source)

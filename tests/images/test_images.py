@@ -7,12 +7,12 @@ import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from PIL import Image, ImageOps
+from PIL import Image, ImageOps, TiffImagePlugin
 
 from imlvit_deploy import InputError
 from imlvit_deploy.images.fit import Fitted, Fitting, shrunk
 from imlvit_deploy.images.orientation import as_shown, as_stored
-from imlvit_deploy.images.read import looks_like_image, read_photo
+from imlvit_deploy.images.read import EncodedImage, looks_like_image, opened, page_count, read_header, read_photo
 from tests.support import orientation_tag, picture, save
 
 PIXELS = picture(40, 56)
@@ -86,6 +86,41 @@ def test_several_pages_are_refused(tmp_path, kind):
     path = save(tmp_path / "pages", PIXELS, format=kind, save_all=True, append_images=[Image.fromarray(255 - PIXELS)])
     with pytest.raises(InputError, match="2 pages"):
         read_photo(path)
+
+
+@pytest.mark.parametrize("primary", [0, 1])
+def test_a_heic_of_several_images_gives_its_primary(tmp_path, primary):
+    heif = pytest.importorskip("pillow_heif")
+    file = heif.from_pillow(Image.new("RGB", (64, 48), (40, 40, 40)))
+    file.add_from_pillow(Image.new("RGB", (80, 32), (200, 200, 200)))
+    file.save(tmp_path / "spatial.heic", primary_index=primary)
+    pixels = read_photo(tmp_path / "spatial.heic").pixels
+    assert pixels.shape == [(48, 64, 3), (32, 80, 3)][primary]
+    assert abs(pixels.mean() - [40, 200][primary]) < 3
+
+
+def test_only_the_full_pages_of_a_tiff_are_counted(tmp_path):
+    with TiffImagePlugin.AppendingTiffWriter(tmp_path / "a.tif", new=True) as tiff:
+        for pixels, is_reduced in ((PIXELS[::4, ::4], 1), (PIXELS, 0), (PIXELS[::2, ::2], 1), (255 - PIXELS, 0)):
+            Image.fromarray(pixels).save(tiff, "TIFF", tiffinfo={254: is_reduced})
+            tiff.newFrame()
+    content = (tmp_path / "a.tif").read_bytes()
+    assert page_count(content) == 2
+    for page, pixels in enumerate((PIXELS, 255 - PIXELS)):
+        assert np.array_equal(read_photo(EncodedImage(content, "a.tif", page)).pixels, pixels)
+    animation = save(tmp_path / "a.gif", PIXELS, save_all=True, append_images=[Image.fromarray(255 - PIXELS)])
+    assert [page_count(other) for other in (b"", b"text", b"II*\0", animation.read_bytes())] == [1] * 4
+
+
+def test_an_opened_image_keeps_its_own_mode_and_its_failures_are_named(tmp_path):
+    labels = np.eye(50, dtype=np.uint16)
+    content = save(tmp_path / "a.png", labels).read_bytes()
+    with opened(tmp_path / "a.png") as image:
+        assert np.array_equal(image, labels)
+    cut = EncodedImage(content[:60], "cut.png")
+    assert read_header(cut)[:2] == (50, 50)
+    with pytest.raises(InputError, match=r"cut\.png.*truncated"), opened(cut) as image:
+        image.load()
 
 
 def test_a_raw_files_preview_is_not_taken_for_the_photo(tmp_path):

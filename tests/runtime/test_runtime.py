@@ -3,6 +3,7 @@ import itertools
 import os
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from importlib import metadata
 
 import cv2
 import numpy as np
@@ -12,6 +13,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from PIL import Image
 
+import imlvit_deploy
 from imlvit_deploy import BackendError, BundleError, InputError, Runtime
 from imlvit_deploy.export.writer import export
 from tests.support import assert_close, micro_checkpoint, orientation_tag, picture, python, save
@@ -68,6 +70,8 @@ def test_wrong_arrays_are_refused(runtime, source, cause):
         {"device": -1},
         {"threads": 0},
         {"large": "crop"},
+        {"precision": "fp16"},
+        *({"threshold": value} for value in (0, 1, 50, float("nan"), "0.5", None)),
         {"backend": "openvino", "device": 0},
     ],
 )
@@ -107,6 +111,18 @@ def test_a_model_trained_on_stretched_images_gets_them(stretched, tmp_path):
     with pytest.raises(InputError, match="tiles"):
         Runtime(stretched, large="tile")
     assert export(micro_checkpoint(stretched_to=128), tmp_path / "told", feed="pad").feed == "pad"
+
+
+def test_large_can_be_given_for_one_call(runtime):
+    image = picture(100, 240)
+    assert [result.fit for result in runtime.predict_many([image, IMAGE], large="tile")] == ["tile", "pad"]
+    assert (runtime.predict(image, large="tile").fit, runtime.predict(image).fit) == ("tile", "shrink")
+    with pytest.raises(InputError, match="large must be"):
+        runtime.predict_many([image], large="crop")
+
+
+def test_the_version_is_the_installed_one():
+    assert imlvit_deploy.__version__ == metadata.version("imlvit-deploy")
 
 
 def test_the_model_sees_stored_pixels_and_the_result_lies_as_shown(runtime, tmp_path):
@@ -208,6 +224,7 @@ def test_use_after_close_is_an_error_even_in_mid_flight(micro):
 
 FORK = """
 import os, sys, numpy as np
+import imlvit_deploy
 from imlvit_deploy import BackendError, Runtime
 image = np.zeros((9, 9, 3), np.uint8)
 runtime = Runtime(sys.argv[1], sys.argv[2], device="cpu")

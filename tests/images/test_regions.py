@@ -1,0 +1,53 @@
+import tracemalloc
+
+import cv2
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from imlvit_deploy.images import bands
+from imlvit_deploy.images.regions import Region, find_regions
+from imlvit_deploy.images.score import strongest_square
+
+SIDES = st.integers(1, 40)
+
+
+def noise(height, width, seed):
+    return np.random.default_rng(seed).random((height, width), np.float32)
+
+
+@given(SIDES, SIDES, st.integers(0, 99), st.floats(0, 1), st.integers(1, 30))
+def test_regions_are_those_found_one_at_a_time(monkeypatch, height, width, seed, threshold, limit):
+    monkeypatch.setattr(bands, "BAND_PIXELS", 100)
+    probability = noise(height, width, seed)
+    mask = probability > threshold
+    count, labels = cv2.connectedComponents(mask.view(np.uint8), connectivity=8)
+    expected = []
+    for label in range(1, count):
+        inside = probability[labels == label]
+        box = cv2.boundingRect((labels == label).view(np.uint8))
+        expected.append(Region(*box, inside.size, pytest.approx(inside.mean(dtype=float)), inside.max()))
+    expected.sort(key=lambda region: -region.pixels)
+    assert find_regions(mask, probability, limit) == (count - 1, expected[:limit])
+
+
+def test_a_million_specks_cost_a_few_bytes_a_pixel():
+    probability = np.zeros((2000, 2000), np.float32)
+    probability[::2, ::2] = 0.75
+    probability[1001, 1001] = 1  # It joins four specks.
+    mask = probability > 0.5
+    tracemalloc.start()
+    count, regions = find_regions(mask, probability, 10)
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert (count, len(regions), regions[0]) == (10**6 - 3, 10, Region(1000, 1000, 3, 3, 5, 0.8, 1))
+    assert peak < 12 * mask.size
+
+
+@given(SIDES, SIDES, st.integers(0, 99), st.integers(1, 9))
+def test_the_strongest_square_is_the_best_of_all_that_fit(monkeypatch, height, width, seed, side):
+    monkeypatch.setattr(bands, "BAND_PIXELS", 100)
+    probability = noise(height, width, seed)
+    squares = np.lib.stride_tricks.sliding_window_view(probability, (min(side, height), min(side, width)))
+    assert strongest_square(probability, side) == pytest.approx(squares.mean((2, 3)).max(), abs=1e-6)

@@ -1,0 +1,100 @@
+import json
+import pickle
+
+import numpy as np
+import pytest
+from PIL import Image, ImageOps
+
+from imlvit_deploy import InputError, Region, Result, Runtime
+from imlvit_deploy.images.overlay import overlay
+from tests.support import assert_close, orientation_tag, picture, save
+
+IMAGE = picture(70, 100)
+
+
+def with_patch(height, width, value, **fields):
+    probability = np.full((300, 400), 0.125, np.float32)
+    probability[20 : 20 + height, 30 : 30 + width] = value
+    return Result(probability, "pad", **fields)
+
+
+def test_to_dict_is_plain_json():
+    result = with_patch(10, 20, 0.75)
+    region = {"x": 30, "y": 20, "width": 20, "height": 10, "pixels": 200}
+    assert json.loads(json.dumps(result.to_dict(), allow_nan=False)) == {
+        **{"width": 400, "height": 300, "fit": "pad", "orientation": 1, "score": 0.75, "threshold": 0.5},
+        **{"tampered_fraction": 200 / 120_000, "max_probability": 0.75, "region_count": 1},
+        "regions": [region | {"mean_probability": 0.75, "max_probability": 0.75}],
+    }
+    assert result.regions == [Region(30, 20, 20, 10, 200, 0.75, 0.75)]
+
+
+def test_the_lists_of_regions_are_cut_and_the_count_is_not():
+    result = with_patch(0, 0, 0)
+    result.probability[::2, ::2] = 1
+    assert (result.region_count, len(result.regions), len(result.to_dict()["regions"])) == (30_000, 1000, 100)
+
+
+def test_a_small_confident_edit_ranks_above_a_large_faint_one_and_that_above_a_speck():
+    digit, haze, speck = with_patch(7, 5, 0.98), with_patch(250, 350, 0.7), with_patch(1, 2, 1)
+    assert digit.score > haze.score > speck.score
+
+
+def test_the_threshold_moves_the_mask_and_the_regions_but_not_the_score(runtime, micro):
+    usual = runtime.predict(IMAGE)
+    threshold = np.quantile(usual.probability, 0.9)
+    with Runtime(micro, device="cpu", threshold=threshold) as strict:
+        results = [strict.predict(IMAGE), *strict.predict_many([IMAGE])]
+    for result in results:
+        assert sum(region.pixels for region in result.regions) == result.mask.sum() == 700
+        assert (result.score, json.loads(json.dumps(result.to_dict()))["threshold"]) == (usual.score, threshold)
+
+
+def test_the_score_is_taken_at_the_models_resolution(runtime):
+    large = picture(384, 512)
+    small = np.asarray(Image.fromarray(large).resize((128, 96), Image.Resampling.LANCZOS))
+    assert runtime.predict(large).score == runtime.predict(small).score
+
+
+@pytest.mark.parametrize("orientation", range(1, 9))
+@pytest.mark.parametrize("large", ["shrink", "tile"])
+def test_everything_lies_as_shown(runtime, tmp_path, orientation, large):
+    pixels = picture(140, 200)
+    path = save(tmp_path / "a.png", pixels, exif=orientation_tag(orientation))
+    result = runtime.predict(path, large=large)
+    shown = np.asarray(ImageOps.exif_transpose(Image.open(path)))
+    unturned = Image.fromarray(runtime.predict(pixels, large=large).probability)
+    unturned.getexif()[0x0112] = orientation
+    assert result.fit == large and result.probability.flags.c_contiguous
+    assert_close(result.probability, np.asarray(ImageOps.exif_transpose(unturned)))
+    assert np.array_equal(result.photo(), shown)
+    assert np.array_equal(result.overlay(), overlay(shown, result.probability))
+    assert (result.preview.shape[0] > result.preview.shape[1]) == (orientation > 4)
+
+
+def test_the_overlay_is_of_what_was_analysed_whatever_happens_to_it_later(runtime, tmp_path):
+    frame, path = IMAGE[..., ::-1].copy(), save(tmp_path / "a.png", IMAGE)
+    results = [runtime.predict(path), runtime.predict(frame[..., ::-1]), runtime.predict(frame, channels="bgr")]
+    frame[:] = 0
+    path.unlink()
+    for result in (*results, pickle.loads(pickle.dumps(results[0]))):
+        result.overlay()[:] = 0
+        assert np.array_equal(result.overlay(), overlay(IMAGE, result.probability))
+
+
+def test_a_gpu_image_has_an_overlay_too(fake_gpu, micro):
+    fake_gpu.graph_folders.append(micro)
+    frame = fake_gpu.array(IMAGE[..., ::-1], 12)
+    with Runtime(micro, "tensorrt") as gpu:
+        results = [gpu.predict(frame, channels="bgr"), *gpu.predict_many([frame], channels="bgr")]
+    frame.content[:] = 0
+    for result in results:
+        assert np.array_equal(result.overlay(), overlay(IMAGE, result.probability))
+
+
+def test_the_overlay_is_rgb_and_needs_its_image():
+    grey = np.full((1, 2, 3), 100, np.uint8)
+    clear, flagged = overlay(grey, np.array([[0, 1]], np.float32))[0].tolist()
+    assert clear == [100, 100, 100] and flagged[0] > 200 > 50 > flagged[2]
+    with pytest.raises(InputError, match="without its image"):
+        with_patch(1, 1, 1).overlay()

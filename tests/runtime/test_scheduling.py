@@ -1,0 +1,91 @@
+"""What `predict_many` holds, and on which threads it runs."""
+
+import gc
+import sys
+import threading
+import weakref
+
+import pytest
+from PIL import Image
+
+from imlvit_deploy import Runtime
+from imlvit_deploy.runtime import job, scheduling
+from tests.support import picture, python, save
+
+IMAGE = picture(70, 100)
+
+
+def test_graphs_run_on_threads_that_last_as_long_as_the_runtime(micro, monkeypatch):
+    threads = set()
+    with Runtime(micro, device="cpu") as runtime:
+        run = runtime.graphs.run
+
+        def watched(*arguments):
+            threads.add(threading.current_thread())
+            return run(*arguments)
+
+        monkeypatch.setattr(runtime.graphs, "run", watched)
+        for _ in range(3):
+            assert len(list(runtime.predict_many([IMAGE] * 4))) == 4
+        (thread,) = threads
+        assert thread.is_alive() and thread is not threading.current_thread()
+    assert not thread.is_alive()
+
+
+def test_a_runtime_that_is_dropped_lasts_for_its_stream_and_no_longer(micro):
+    before = set(threading.enumerate())
+    stream = Runtime(micro, device="cpu").predict_many([IMAGE] * 3)
+    gc.collect()
+    assert len(list(stream)) == 3
+    gc.collect()
+    for thread in set(threading.enumerate()) - before:
+        thread.join(60)
+        assert not thread.is_alive()
+
+
+@pytest.mark.parametrize("batch", [1, 4])
+def test_an_image_over_the_budget_is_let_go_before_the_next_is_decoded(runtime, tmp_path, monkeypatch, batch):
+    monkeypatch.setattr(scheduling, "BYTES_IN_FLIGHT", 200 * 300 * 4)
+    monkeypatch.setattr(runtime.graphs, "batch", batch)
+    held, alive = [], []
+    decode = job.stored_rgb
+
+    def watched(image):
+        alive.append(sum(reference() is not None for reference in held))
+        held.append(weakref.ref(image))
+        return decode(image)
+
+    monkeypatch.setattr(job, "stored_rgb", watched)
+    for result in runtime.predict_many([save(tmp_path / "a.jpg", picture(200, 300))] * 4):
+        held.append(weakref.ref(result.probability))
+        del result
+    assert alive == [0, 0, 0, 0]
+
+
+SHORT_OF_MEMORY = """
+import resource, sys
+import numpy as np, psutil
+from imlvit_deploy import InputError, Result, Runtime
+small = np.zeros((200, 200, 3), np.uint8)
+huge = np.broadcast_to(small[:1, :1], (15_000, 15_000, 3))
+fits_once = np.broadcast_to(small[:1, :1], (7_000, 7_000, 3))
+with Runtime(sys.argv[1], device="cpu", threads=1) as runtime:
+    runtime.predict(small).to_dict()
+    list(runtime.predict_many([small] * 3))
+    resource.setrlimit(resource.RLIMIT_DATA, (psutil.Process().memory_info().data + 250 * 2**20, -1))
+    for answer in runtime.predict_many([sys.argv[2], huge, fits_once, small], return_errors=True):
+        print(answer if isinstance(answer, InputError) else answer.fit)
+    try:
+        Result(np.broadcast_to(np.float32(1), (9_000, 9_000)), "pad").to_dict()
+    except InputError as error:
+        print(error)
+"""
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="needs RLIMIT_DATA")
+def test_running_out_of_memory_is_that_images_error(micro, tmp_path):
+    Image.new("1", (12_000, 12_000)).save(tmp_path / "huge.png")
+    done = python("-c", SHORT_OF_MEMORY, micro, tmp_path / "huge.png")
+    lines = done.stdout.splitlines()
+    assert ["not enough memory" in line for line in lines] == [True, True, True, False, True], done
+    assert "huge.png" in lines[0] and lines[3] == "shrink"
