@@ -8,6 +8,7 @@ import argparse
 import tempfile
 import time
 from pathlib import Path
+from typing import Any
 
 import cv2
 import numpy as np
@@ -21,14 +22,14 @@ from imlvit_deploy.commands.evaluate.metrics import score, totals
 from imlvit_deploy.commands.evaluate.run import Comparison, evaluate
 from imlvit_deploy.export.rounding import Rounded
 from imlvit_deploy.export.writer import export
-from imlvit_deploy.images.overlay import encode, overlay, side_by_side
+from imlvit_deploy.images.overlay import encode, side_by_side
 from imlvit_deploy.images.synthetic import synthetic_photo
 from imlvit_deploy.model.config import ModelConfig
-from imlvit_deploy.model.reference.checkpoint import load_checkpoint
+from imlvit_deploy.model.reference.checkpoint import Checkpoint, load_checkpoint
 from imlvit_deploy.model.reference.loss import edge_loss
 from imlvit_deploy.model.reference.model import ImlVit
 from imlvit_deploy.runtime.reference import Reference
-from imlvit_deploy.system.files import write_atomically
+from imlvit_deploy.system.files import sha256, write_atomically
 
 CONFIG = ModelConfig(canvas=224, width=96, channels=32)
 SIDE = CONFIG.canvas
@@ -38,10 +39,11 @@ FRESH_SEEDS = 10**6  # Training never gets this far.
 TAMPERED, AUTHENTIC = 200, 50
 
 
-def splice(seed: int, tampered: bool = True) -> tuple[np.ndarray, np.ndarray]:
+def splice(seed: int, tampered: bool = True, radius: tuple[float, float] = (25, 65)) -> tuple[np.ndarray, np.ndarray]:
+    """A photo and its truth. `radius` is the range from which the region's is drawn."""
     random = np.random.default_rng(seed)
     angles = np.linspace(0, 2 * np.pi, 9, endpoint=False)
-    radii = random.uniform(25, 65) * random.uniform(0.7, 1.3, len(angles))
+    radii = random.uniform(*radius) * random.uniform(0.7, 1.3, len(angles))
     corners = random.uniform(45, SIDE - 45, 2) + radii[:, None] * np.stack([np.cos(angles), np.sin(angles)], 1)
     truth = cv2.fillPoly(np.zeros((SIDE, SIDE), np.uint8), [corners.astype(np.int32)], (int(tampered),)) > 0
     host = (synthetic_photo(SIDE, SIDE, 2 * seed) + TRACE).clip(0, 255).astype(np.uint8)
@@ -66,32 +68,45 @@ def train(steps: int) -> ImlVit:
     return model.eval()
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
+def trained_model(description: str | None) -> tuple[ImlVit, dict[str, Any]]:
+    """The model that the command line asks for, and how it came about."""
+    parser = argparse.ArgumentParser(description=description)
     parser.add_argument("--steps", type=int, default=600)
-    steps = parser.parse_args().steps
+    parser.add_argument("--checkpoint", type=Path, help="skip training, and use the weights that --save wrote")
+    parser.add_argument("--save", type=Path, help="keep the trained weights in this new file")
+    arguments = parser.parse_args()
+    if arguments.save and arguments.save.exists():
+        parser.error(f"{arguments.save} exists")
+    if arguments.checkpoint:
+        return load_checkpoint(arguments.checkpoint).model, {"checkpoint_sha256": sha256(arguments.checkpoint)}
     start = time.perf_counter()
-    model = train(steps)
+    model = train(arguments.steps)
     seconds = time.perf_counter() - start
+    if arguments.save:
+        torch.save(model.state_dict(), arguments.save)
+    return model, {"steps": arguments.steps, "training_seconds": seconds}
+
+
+def main() -> None:
+    model, origin = trained_model(__doc__)
     fresh = [splice(FRESH_SEEDS + index, index < TAMPERED) for index in range(TAMPERED + AUTHENTIC)]
     with tempfile.TemporaryDirectory() as scratch:
         folder = Path(scratch)
-        torch.save({"model": model.state_dict(), "feed": "pad"}, folder / "splices.pth")
-        export(load_checkpoint(folder / "splices.pth"), folder / "bundle", "fp16")
+        export(Checkpoint(model, "splices"), folder / "bundle", "fp16", feed="pad")
         for index, (image, truth) in enumerate(fresh):
             write_atomically(folder / f"Tp/{index}.png", encode(image, ".png"))
             write_atomically(folder / f"Gt/{index}_gt.png", encode(truth * np.uint8(255), ".png"))
         with Runtime(folder / "bundle") as runtime:
             report = evaluate(runtime, read_dataset(folder), Comparison(Reference(runtime.bundle)))
             image, truth = fresh[0]
-            heat = overlay(image, runtime.predict(image).probability)
+            heat = runtime.predict(image).overlay()
         graph = Rounded(folder / "bundle" / MODEL)
         rounded = totals([score(graph.run(image), truth) for image, truth in fresh])
     panels = {"Generated splice": image, "Truth": np.dstack([truth * np.uint8(255)] * 3), "Tiny demo model": heat}
     write_atomically(DOCS / "splice.jpg", encode(side_by_side(panels), ".jpg"))
     deployed = {key: report[key] for key in (*rounded, "backend", "precision", "counts")}
     figures = {"reference": report["reference"], "deployed": deployed, "fp16_rounding": rounded}
-    record("splices", {"steps": steps, "training_seconds": seconds} | figures)
+    record("splices", origin | figures)
     f1 = {name: scores["f1"] for name, scores in figures.items()}
     print(f1)
     if f1["reference"] <= 0.8 or max(f1.values()) - min(f1.values()) > 0.002:

@@ -5,7 +5,8 @@ import numpy as np
 from imlvit_deploy.images.bands import bands
 from imlvit_deploy.system.environment import opencv
 
-SCORE_SIDE = 8
+SCORE_SIDE = 4
+"""The model gives one logit for each square of this side, so it is the smallest edit that it can mark."""
 
 
 def strongest_square(probability: np.ndarray, side: int = SCORE_SIDE) -> float:
