@@ -13,13 +13,14 @@ from typing import Any
 import cv2
 import numpy as np
 import torch
+from msgspec import to_builtins
 
 from benchmarks import DOCS, record
 from imlvit_deploy import Runtime
 from imlvit_deploy.bundle.manifest import MODEL
-from imlvit_deploy.commands.evaluate.dataset import read_dataset
+from imlvit_deploy.commands.evaluate.data.sources import read_datasets
 from imlvit_deploy.commands.evaluate.metrics import score, totals
-from imlvit_deploy.commands.evaluate.run import Comparison, evaluate
+from imlvit_deploy.commands.evaluate.run import evaluate
 from imlvit_deploy.export.rounding import Rounded
 from imlvit_deploy.export.writer import export
 from imlvit_deploy.images.overlay import encode, side_by_side
@@ -97,11 +98,12 @@ def main() -> None:
             write_atomically(folder / f"Tp/{index}.png", encode(image, ".png"))
             write_atomically(folder / f"Gt/{index}_gt.png", encode(truth * np.uint8(255), ".png"))
         with Runtime(folder / "bundle") as runtime:
-            report = evaluate(runtime, read_dataset(folder), Comparison(Reference(runtime.bundle)))
+            (dataset,) = read_datasets([folder])
+            report = to_builtins(evaluate(runtime, dataset, reference=Reference(runtime.bundle)).evaluation)
             image, truth = fresh[0]
             heat = runtime.predict(image).overlay()
         graph = Rounded(folder / "bundle" / MODEL)
-        rounded = totals([score(graph.run(image), truth) for image, truth in fresh])
+        rounded = to_builtins(totals([score(graph.run(image), truth) for image, truth in fresh]))
     panels = {"Generated splice": image, "Truth": np.dstack([truth * np.uint8(255)] * 3), "Tiny demo model": heat}
     write_atomically(DOCS / "splice.jpg", encode(side_by_side(panels), ".jpg"))
     deployed = {key: report[key] for key in (*rounded, "backend", "precision", "counts")}

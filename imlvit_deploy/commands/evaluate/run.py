@@ -1,118 +1,127 @@
-"""Running a data set through a runtime, and optionally through the reference beside it."""
+"""Evaluating one bundle on one data set. Each image is scored as it comes, and its pixels are then let go."""
 
 from collections import Counter
 from collections.abc import Callable
-from dataclasses import asdict
-from typing import TYPE_CHECKING, Any
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, NamedTuple
 
-import numpy as np
+from msgspec.structs import asdict
 
+from imlvit_deploy import Runtime
 from imlvit_deploy.bundle.parity import Parity
-from imlvit_deploy.commands.evaluate.dataset import Dataset, Sample, Skipped, read_truth
-from imlvit_deploy.commands.evaluate.metrics import Scores, score, totals
-from imlvit_deploy.errors import InputError
-from imlvit_deploy.images.fit import resized, shrunk
-from imlvit_deploy.images.orientation import as_stored
-from imlvit_deploy.images.overlay import overlay, side_by_side
-from imlvit_deploy.images.read import read_photo
-from imlvit_deploy.runtime.runtime import Result, Runtime
+from imlvit_deploy.commands.evaluate.comparison import ChangedImage, draw_change, reference_scores, severity
+from imlvit_deploy.commands.evaluate.data.dataset import Dataset, Skipped
+from imlvit_deploy.commands.evaluate.examples import Example, WorstImages
+from imlvit_deploy.commands.evaluate.metrics import F1Curve, auc, score, totals
+from imlvit_deploy.commands.evaluate.records import Evaluation, ImageScores
+from imlvit_deploy.commands.evaluate.robustness import Robustness
+from imlvit_deploy.commands.evaluate.samples import Prediction, predictions, stored_probability
+from imlvit_deploy.commands.evaluate.screening import operating_point, split_scores
 
 if TYPE_CHECKING:
     from imlvit_deploy.runtime.reference import Reference
 
-PANEL_SIDE = 512
+WORST_TAMPERED, WORST_AUTHENTIC = 8, 4
 
 
-def stored(result: Result) -> np.ndarray:
-    return np.ascontiguousarray(as_stored(result.probability, result.orientation))
+@dataclass(frozen=True)
+class Settings:
+    false_alarms: float = 0.05
+    robustness: bool = False
+    examples: bool = False
+    """Whether to draw the worst images."""
 
 
-class Comparison:
-    """What deployment changed. Keeps a picture of the image with the most flipped pixels."""
-
-    def __init__(self, reference: "Reference") -> None:
-        self.reference = reference
-        self.scores: list[Scores] = []
-        self.parities: dict[str, Parity] = {}
-        self.worst = ""
-        self.picture = np.empty(0)
-
-    def add(self, sample: Sample, deployed: np.ndarray, truth: np.ndarray) -> Scores:
-        expected = stored(self.reference.predict(sample.image))
-        self.scores.append(score(expected, truth))
-        parity = self.parities[sample.name] = Parity.between(deployed, expected)
-        worst = self.parities.get(self.worst)
-        if not worst or (parity.flipped, parity.largest) > (worst.flipped, worst.largest):
-            pixels = shrunk(read_photo(sample.image).pixels, PANEL_SIDE, quick=True)
-            difference = resized(np.abs(deployed - expected) / (parity.largest or 1), *pixels.shape[:2])
-            self.worst = sample.name
-            self.picture = side_by_side(
-                {
-                    "Truth": overlay(pixels, truth.astype(np.float32)),
-                    "Reference": overlay(pixels, expected),
-                    "Deployed": overlay(pixels, deployed),
-                    f"Difference (white is {parity.largest:.1e})": (255 * difference)
-                    .astype(np.uint8)[..., None]
-                    .repeat(3, 2),
-                }
-            )
-        return {"reference": self.scores[-1], "parity": asdict(parity)}
-
-    def summary(self, deployed: Scores) -> Scores:
-        expected = totals(self.scores)
-        change = {name: None if value is None else deployed[name] - value for name, value in expected.items()}
-        return expected | {
-            "change": change,
-            "parity": asdict(Parity.worst(self.parities.values())),
-            "worst_image": self.worst,
-        }
+class Outcome(NamedTuple):
+    evaluation: Evaluation
+    worst_tampered: list[Example]
+    worst_authentic: list[Example]
+    most_changed: ChangedImage | None
 
 
 def evaluate(
     runtime: Runtime,
     dataset: Dataset,
-    comparison: Comparison | None = None,
+    settings: Settings = Settings(),
+    reference: "Reference | None" = None,
     on_image: Callable[[], object] = lambda: None,
-) -> dict[str, Any]:
-    images: list[Scores] = []
-    skipped = list(dataset.skipped)
-    results = runtime.predict_many((sample.image for sample in dataset.samples), return_errors=True)
-    for sample, result in zip(dataset.samples, results, strict=True):
+) -> Outcome:
+    """Scores at the runtime's threshold. With a `reference`, also what deployment changed."""
+    scorer = Scorer(runtime, dataset, settings, reference)
+    for prediction in predictions(runtime, dataset.samples, dataset.polarity):
+        if isinstance(prediction, Skipped):
+            scorer.skipped.append(prediction)
+        else:
+            scorer.add(prediction)
         on_image()
-        try:
-            if isinstance(result, InputError):
-                raise result
-            probability = stored(result)
-            truth = read_truth(sample.mask) if sample.mask else np.zeros(probability.shape, bool)
-        except InputError as error:
-            skipped.append(Skipped(sample.name, "unreadable", str(error)))
-            continue
-        if truth.shape != probability.shape:
-            sizes = "the mask is {1}x{0} and the image {3}x{2}".format(*truth.shape, *probability.shape)
-            skipped.append(Skipped(sample.name, "wrong size", sizes))
-            continue
-        row = {"image": sample.name, "mask": sample.mask and str(sample.mask), "fit": result.fit} | score(
-            probability, truth
+    return scorer.outcome()
+
+
+class Scorer:
+    def __init__(self, runtime: Runtime, dataset: Dataset, settings: Settings, reference: "Reference | None") -> None:
+        self.runtime, self.dataset, self.settings, self.reference = runtime, dataset, settings, reference
+        self.images: list[ImageScores] = []
+        self.skipped = list(dataset.skipped)
+        self.curve = F1Curve(runtime.threshold)
+        self.robustness = Robustness(runtime) if settings.robustness else None
+        self.worst_tampered, self.worst_authentic = WorstImages(WORST_TAMPERED), WorstImages(WORST_AUTHENTIC)
+        self.most_changed: ChangedImage | None = None
+
+    def add(self, prediction: Prediction) -> None:
+        sample, result, probability, truth = prediction
+        scores = ImageScores(
+            image=sample.name,
+            mask=str(sample.mask) if sample.mask else None,
+            fit=result.fit,
+            score=result.score,
+            **asdict(score(probability, truth, self.runtime.threshold)),
         )
-        images.append(row | (comparison.add(sample, probability, truth) if comparison else {}))
-    if not images:
-        first = f" The first of {len(skipped)} left out is {skipped[0].image}: {skipped[0].reason}" if skipped else ""
-        raise InputError(f"The data set has no image that can be scored.{first}")
-    authentic = sum(image["authentic"] for image in images)
-    report = totals(images)
-    if comparison:
-        report["reference"] = comparison.summary(report)
-    return report | {
-        "bundle": runtime.bundle.manifest.name,
-        "standin": runtime.bundle.manifest.standin,
-        "backend": runtime.backend,
-        "precision": runtime.precision,
-        "counts": {
-            "tampered": len(images) - authentic,
-            "authentic": authentic,
-            **Counter(item.kind for item in skipped),
-        },
-        "skipped": [item._asdict() for item in skipped],
-        "unused_masks": dataset.unused_masks,
-        "images": images,
-    }
+        self.images.append(scores)
+        if not scores.authentic:
+            self.curve.add(probability, truth)
+        if self.reference:
+            self._compare(self.reference, prediction, scores)
+        if self.robustness:
+            self.robustness.add(prediction.pixels(), truth)
+        if self.settings.examples and scores.f1 is not None:
+            self.worst_tampered.offer(scores.f1, scores, prediction)
+        elif self.settings.examples:
+            self.worst_authentic.offer(-scores.score, scores, prediction)
+
+    def outcome(self) -> Outcome:
+        manifest = self.runtime.bundle.manifest
+        tampered, authentic = split_scores(self.images)
+        left_out: dict[str, int] = Counter(item.kind for item in self.skipped)
+        evaluation = Evaluation(
+            **asdict(totals(self.images)),
+            dataset=self.dataset.name,
+            dataset_path=str(self.dataset.path.absolute()),
+            tampered_colour=self.dataset.polarity,
+            bundle=manifest.name,
+            bundle_path=str(self.runtime.bundle.path),
+            bundle_precision=manifest.precision,
+            standin=manifest.standin,
+            backend=self.runtime.backend,
+            precision=self.runtime.precision,
+            threshold=self.runtime.threshold,
+            best=self.curve.best(),
+            image_auc=auc(tampered, authentic),
+            operating_point=operating_point(tampered, authentic, self.settings.false_alarms),
+            counts={"tampered": tampered.size, "authentic": authentic.size, **left_out},
+            reference=reference_scores(self.images, self.most_changed.name) if self.most_changed else None,
+            robustness=self.robustness.summary() if self.robustness else None,
+            f1_by_threshold=self.curve.points(),
+            skipped=self.skipped,
+            unused_masks=self.dataset.unused_masks,
+            images=self.images,
+        )
+        worst = self.worst_tampered.worst_first(), self.worst_authentic.worst_first()
+        return Outcome(evaluation, *worst, self.most_changed)
+
+    def _compare(self, reference: "Reference", prediction: Prediction, scores: ImageScores) -> None:
+        sample, result, deployed, truth = prediction
+        expected = stored_probability(reference.predict(result.source))
+        scores.reference = score(expected, truth, self.runtime.threshold)
+        scores.parity = parity = Parity.between(deployed, expected)
+        if self.most_changed is None or severity(parity) > severity(self.most_changed.parity):
+            self.most_changed = ChangedImage(sample.name, parity, draw_change(prediction, expected))

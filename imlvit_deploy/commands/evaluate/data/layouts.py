@@ -1,0 +1,93 @@
+"""Recognising the folder of a data set as it was downloaded."""
+
+import re
+from pathlib import Path
+from typing import NamedTuple
+
+from imlvit_deploy.commands.evaluate.data.dataset import Dataset
+from imlvit_deploy.commands.evaluate.data.folders import add_authentic, add_tampered
+from imlvit_deploy.commands.evaluate.data.names import MASK_FOLDER, SHARED_MASK_FOLDER, MaskNames, folded
+from imlvit_deploy.errors import InputError
+
+NIST_LIST = "reference/manipulation/*-manipulation-ref.csv"
+AUTHENTIC = r"au|authentic|real|pristine|originals?"
+
+
+class Layout(NamedTuple):
+    """Patterns for the names of a data set's subfolders, in lower case."""
+
+    images: str
+    masks: str | None
+    """None where the masks lie inside the folder of images."""
+    authentic: str
+
+
+LAYOUTS = (
+    Layout("tp", "gt", "au"),  # The authors'.
+    Layout("modified tp|tp", MASK_FOLDER.pattern, AUTHENTIC),  # CASIA v1 and v2.
+    Layout("4cam_splc", None, "4cam_auth"),  # Columbia.
+    Layout(SHARED_MASK_FOLDER.pattern, "mask", AUTHENTIC),  # AutoSplice, with a folder for each JPEG quality.
+    Layout("fake|forged|tampered", MASK_FOLDER.pattern, AUTHENTIC),  # CocoGlide.
+    Layout("images?|imgs?", MASK_FOLDER.pattern, AUTHENTIC),  # COVERAGE, and plain images/ beside masks/.
+)
+
+
+def unwrapped(folder: Path) -> Path:
+    """The folder itself or, where an archive was unpacked into it, the one folder that it holds."""
+    inner = _subfolders(folder)
+    if len(inner) == 1 and not inner[0].is_symlink() and _layout_of(_subfolders(inner[0])):
+        return inner[0]
+    if len(inner) == 1 and any(inner[0].glob(NIST_LIST)):
+        return inner[0]
+    return folder
+
+
+def read_layout(folder: Path, name: str, names: MaskNames) -> list[Dataset]:
+    """One data set for each folder of tampered images."""
+    subfolders = _subfolders(folder)
+    layout = _layout_of(subfolders)
+    if layout is None:
+        return [_masks_beside_images(folder, name, names)]
+
+    tampered, authentic = _named(layout.images, subfolders), _named(layout.authentic, subfolders)
+    masks = _named(layout.masks, subfolders) if layout.masks else []
+    if len(masks) > 1:
+        masks = [mask for mask in masks if "edge" not in mask.name.casefold()]  # Edge bands, made for training.
+        if len(masks) != 1:
+            raise InputError(f"{folder} has several folders of masks. Name the right one with --images and --masks.")
+    datasets = []
+    for images in tampered:
+        dataset = Dataset(folder, name if len(tampered) == 1 else f"{name}/{images.name}")
+        add_tampered(dataset, images, masks[0] if masks else None, names, [])
+        for photos in authentic:
+            add_authentic(dataset, photos, names)
+        datasets.append(dataset)
+    return datasets
+
+
+def _masks_beside_images(folder: Path, name: str, names: MaskNames) -> Dataset:
+    """IMD2020's layout: every mask is in the same folder as its image."""
+    dataset = Dataset(folder, name)
+    add_tampered(dataset, folder, None, names, [])
+    pairs = [(sample.image, sample.mask) for sample in dataset.samples if sample.mask]
+    if not pairs or any(image.parent != mask.parent for image, mask in pairs):
+        raise InputError(
+            f"{folder} is not laid out as any known data set, such as Tp/ beside Gt/ or images/ beside masks/. "
+            "Name its folders with --images, --masks and --authentic, or give a list of its files."
+        )
+    return dataset
+
+
+def _layout_of(subfolders: list[Path]) -> Layout | None:
+    for layout in LAYOUTS:
+        if _named(layout.images, subfolders) and (layout.masks is None or _named(layout.masks, subfolders)):
+            return layout
+    return None
+
+
+def _subfolders(folder: Path) -> list[Path]:
+    return sorted(path for path in folder.iterdir() if path.is_dir() and not path.name.startswith((".", "__MACOSX")))
+
+
+def _named(pattern: str, folders: list[Path]) -> list[Path]:
+    return [folder for folder in folders if re.fullmatch(pattern, folded(folder.name).name)]

@@ -1,0 +1,1 @@
+"""The forms in which evaluations are given: tables, JSON, CSV and a page."""

@@ -1,0 +1,86 @@
+"""Scoring images again after what happens to photos on their way: compression, blur, noise and downscaling."""
+
+from array import array
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import cv2
+import numpy as np
+
+from imlvit_deploy import Runtime
+from imlvit_deploy.commands.evaluate.metrics import auc, f1
+from imlvit_deploy.commands.evaluate.records import DegradedScores
+from imlvit_deploy.images.fit import resized, shrunk
+from imlvit_deploy.images.overlay import encode
+
+
+def compressed(pixels: np.ndarray, quality: int) -> bytes:
+    return encode(pixels, ".jpg", cv2.IMWRITE_JPEG_QUALITY, quality)
+
+
+def blurred(pixels: np.ndarray, kernel: int) -> np.ndarray:
+    return cv2.GaussianBlur(pixels, (kernel, kernel), 0)
+
+
+def noisy(pixels: np.ndarray, variance: int) -> np.ndarray:
+    """Seeded, so that every run and every bundle is given the same noise."""
+    noise = np.random.default_rng(variance).standard_normal(pixels.shape, np.float32)
+    noise *= variance**0.5
+    return cv2.add(pixels, noise, dtype=cv2.CV_8U)
+
+
+def downscaled(pixels: np.ndarray, percent: int) -> np.ndarray:
+    return shrunk(pixels, max(1, max(pixels.shape[:2]) * percent // 100))
+
+
+class Degradation(NamedTuple):
+    title: str
+    unit: str
+    levels: tuple[int, ...]
+    """From the mildest to the harshest."""
+    apply: Callable[[np.ndarray, int], Any]
+
+
+# The first three have the levels of IMDLBenCo's robustness test.
+DEGRADATIONS = {
+    "jpeg": Degradation("JPEG compression", "quality", (100, 90, 80, 70, 60, 50), compressed),
+    "blur": Degradation("Gaussian blur", "kernel size", (3, 7, 11, 15, 19, 23), blurred),
+    "noise": Degradation("Gaussian noise", "variance", (3, 7, 11, 15, 19, 23), noisy),
+    "downscale": Degradation("Downscaling", "% of each side", (90, 75, 50, 25), downscaled),
+}
+
+
+class Tally:
+    """The figures at one level of one degradation."""
+
+    def __init__(self) -> None:
+        self.f1_sum = 0.0
+        self.tampered_scores, self.authentic_scores = array("d"), array("d")
+
+    def summary(self, level: int) -> DegradedScores:
+        count = len(self.tampered_scores)
+        image_auc = auc(self.tampered_scores, self.authentic_scores)
+        return DegradedScores(level=level, f1=self.f1_sum / count if count else None, image_auc=image_auc)
+
+
+class Robustness:
+    def __init__(self, runtime: Runtime) -> None:
+        self._runtime = runtime
+        self._tallies = {(name, level): Tally() for name, kind in DEGRADATIONS.items() for level in kind.levels}
+
+    def add(self, pixels: np.ndarray, truth: np.ndarray) -> None:
+        """Score one image at every level. Both arrays are on the stored pixel grid."""
+        copies = (DEGRADATIONS[name].apply(pixels, level) for name, level in self._tallies)
+        for tally, result in zip(self._tallies.values(), self._runtime.predict_many(copies), strict=True):
+            if truth.any():
+                probability = resized(result.probability, *truth.shape)
+                tally.f1_sum += f1(probability > self._runtime.threshold, truth)
+                tally.tampered_scores.append(result.score)
+            else:
+                tally.authentic_scores.append(result.score)
+
+    def summary(self) -> dict[str, list[DegradedScores]]:
+        return {
+            name: [self._tallies[name, level].summary(level) for level in kind.levels]
+            for name, kind in DEGRADATIONS.items()
+        }

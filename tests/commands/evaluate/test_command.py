@@ -1,0 +1,213 @@
+import csv
+import gc
+import io
+import json
+import shutil
+import tracemalloc
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from PIL import Image
+from sklearn.metrics import f1_score, roc_auc_score
+
+from imlvit_deploy import Runtime
+from imlvit_deploy.commands.evaluate.output.data_files import as_text
+from imlvit_deploy.commands.evaluate.run import Settings, evaluate
+from tests.commands.evaluate.support import MASK, TRUTH, read_one, write_set
+from tests.support import orientation_tag, picture, save
+
+
+@pytest.fixture
+def run(cli, micro, tmp_path):
+    """Runs the command in fp32 on the micro bundle. `report` is what it wrote to --json."""
+
+    def run(*arguments):
+        output = tmp_path / "r.json"
+        output.unlink(missing_ok=True)
+        done = cli(
+            "evaluate", "--bundle", micro, "--json", output, "--device", "cpu", "--precision", "fp32", *arguments
+        )
+        done.report = json.loads(output.read_text()) if output.exists() else None
+        return done
+
+    return run
+
+
+@pytest.fixture(scope="module")
+def exact(micro):
+    with Runtime(micro, device="cpu", precision="fp32") as runtime:
+        yield runtime
+
+
+def f1_of(result, threshold=0.5):
+    return f1_score(TRUTH.ravel(), (result.probability > threshold).ravel())
+
+
+@pytest.mark.parametrize("listed", [False, True])
+def test_one_bundle_on_one_set(run, exact, tmp_path, listed):
+    names = ["a", "no-mask", "transposed", "turned", "z"]
+    for seed, name in enumerate(names):
+        save(tmp_path / f"Tp/{name}.png", picture(60, 80, seed), exif=orientation_tag(6 if name == "turned" else 1))
+        if name != "no-mask":
+            save(tmp_path / f"Gt/{name}_gt.png", MASK.T if name == "transposed" else MASK)
+    save(tmp_path / "Au/real.png", picture(60, 80, 9))
+    rows = [[f"Tp/{name}.png", f"Gt\\{name}_gt.png"] for name in names] + [["Au/real.png", "Negative"]]
+    (tmp_path / "list.json").write_text(json.dumps(rows), encoding="utf-8-sig")
+    done = run(tmp_path / "list.json" if listed else tmp_path, "--reference")
+    assert done.code == 0 and "no-mask.png" in done.out and "mask is 60x80 and the image 80x60" in done.out
+    assert "To see what fp16 costs, run it with --emulate" in done.out
+    report = done.report
+    each = [f1_of(exact.predict(picture(60, 80, seed))) for seed in (0, 3, 4)]
+    assert [image["f1"] for image in report["images"]] == pytest.approx([*each, None])
+    assert report["f1"] == pytest.approx(np.mean(each))
+    assert report["authentic_flagged_area"] == exact.predict(picture(60, 80, 9)).mask.mean()
+    assert report["counts"] == {"tampered": 3, "authentic": 1, "no mask": 1, "wrong size": 1}
+    assert [set(item) for item in report["skipped"]] == [{"image", "kind", "reason"}] * 2
+    assert abs(report["reference"]["change"]["f1"]) < 1e-3 and 0 < report["reference"]["parity"]["largest"] < 1e-4
+    assert report["images"][0]["reference"]["f1"] == pytest.approx(each[0], abs=1e-3)
+    assert Image.open(tmp_path / "r.worst.png").width > 4 * 80
+
+
+def test_the_operating_point_can_be_used_as_given(run, exact, tmp_path):
+    root = write_set(tmp_path / "set", range(4), range(4, 9))
+    report = run(root, "--false-alarms", 0.2).report
+    assert "reference" not in report and "robustness" not in report
+    scores = np.array([exact.predict(picture(60, 80, seed)).score for seed in range(9)])
+    assert report["image_auc"] == pytest.approx(roc_auc_score([1] * 4 + [0] * 5, scores))
+    point = report["operating_point"]
+    assert np.sum(scores[4:] > point["score"]) == 1 and point["recall"] == np.mean(scores[:4] > point["score"])
+    best = report["best"]
+    assert best["f1"] == max(step["f1"] for step in report["f1_by_threshold"]) > report["f1"]
+    assert run(root, "--threshold", best["threshold"]).report["f1"] == pytest.approx(best["f1"])
+
+
+def test_robustness_scores_the_degraded_photo(run, exact, tmp_path):
+    done = run(write_set(tmp_path / "set", [0], [1]), "--robustness")
+    curves = done.report["robustness"]
+    assert {name: len(curve) for name, curve in curves.items()} == {"jpeg": 6, "blur": 6, "noise": 6, "downscale": 4}
+    jpeg = io.BytesIO()
+    Image.fromarray(picture(60, 80, 0)).save(jpeg, "JPEG", quality=50)
+    assert curves["jpeg"][-1]["level"] == 50
+    assert curves["jpeg"][-1]["f1"] == pytest.approx(f1_of(exact.predict(jpeg.getvalue())))
+    assert all(curve[-1]["f1"] != done.report["f1"] for curve in curves.values())
+    assert f"{curves['blur'][-1]['f1']:.4f}" in done.out
+
+
+def test_several_bundles_and_sets_share_a_table(run, standin_bundle, tmp_path):
+    sets = [write_set(tmp_path / "first", [0]), write_set(tmp_path / "second", [1, 2])]
+    done = run(*sets, "--bundle", standin_bundle, "--allow-standin")
+    rows = done.report["evaluations"]
+    order = [("first", False), ("first", True), ("second", False), ("second", True)]
+    assert [(row["dataset"], row["standin"]) for row in rows] == order
+    assert len({row["f1"] for row in rows}) == 4 and rows[2]["f1"] == run(sets[1]).report["f1"]
+    lines = [line for line in done.out.splitlines() if line.startswith(("first  ", "second  "))]
+    for line, row in zip(lines, rows, strict=True):
+        assert f"{row['f1']:.4f}" in line and row["bundle_path"] in line
+    assert "STAND-IN" in done.out
+
+
+def test_black_masks_stop_the_run_until_it_is_told(run, tmp_path):
+    inverted = write_set(tmp_path / "inverted", mask=255 - MASK)
+    stopped = run(inverted)
+    assert (stopped.code, stopped.report) == (1, None) and "--tampered black" in stopped.err
+    assert run(inverted, "--tampered", "black").report["f1"] == run(write_set(tmp_path / "usual")).report["f1"]
+
+
+def test_min_f1_sets_the_exit_code_and_keeps_the_results(run, tmp_path):
+    root = write_set(tmp_path / "set")
+    f1 = run(root).report["f1"]
+    assert run(root, "--min-f1", f1).code == 0
+    below = run(root, "--min-f1", f1 + 1e-6)
+    assert (below.code, below.report["f1"]) == (1, f1) and "below --min-f1" in below.err
+    assert run("--authentic", root / "Tp").code == 0
+    assert run("--authentic", root / "Tp", "--min-f1", 0).code == 1
+
+
+@pytest.mark.parametrize("authentic", [[], [5]])
+@pytest.mark.parametrize("fault", ["wrong size", "no mask"])
+def test_a_set_whose_tampered_images_are_all_left_out_fails(run, tmp_path, fault, authentic):
+    root = write_set(tmp_path / "set", authentic=authentic, mask=MASK.T)
+    if fault == "no mask":
+        for mask in root.glob("Gt/*"):
+            mask.unlink()
+    done = run(write_set(tmp_path / "good"), root, "--report", tmp_path / "r.html")
+    assert done.code == 1 and "that can be scored. The first of 2 left out is 0.png" in done.err
+
+
+@pytest.mark.parametrize(
+    ("arguments", "cause"),
+    [
+        ([], "Name a data set"),
+        (["--masks", "set/Gt"], "needs --images"),
+        (["set/Tp/0.png"], "is one image"),
+        (["set", "--authentic", "nowhere"], "no folder at nowhere"),
+        (["set", "--bundle", "nowhere"], "not a bundle"),
+        (["set", "--false-alarms", "5"], "from 0 to 1"),
+        (["set", "--min-f1", "nan"], "from 0 to 1"),
+        (["set", "--emulate"], "Leave those options out"),
+        (["set", "--csv", "same", "--report", "same"], "a file of their own"),
+    ],
+)
+def test_wrong_options_are_named(run, tmp_path, monkeypatch, arguments, cause):
+    write_set(tmp_path / "set")
+    monkeypatch.chdir(tmp_path)
+    done = run(*arguments)
+    assert done.code != 0 and cause in done.err and done.report is None
+
+
+@pytest.mark.parametrize("option", ["--json", "--csv", "--report", "--picture"])
+def test_no_output_replaces_a_file_of_the_users(cli, micro, tmp_path, option):
+    bundle = shutil.copytree(micro, tmp_path / "bundle")
+    root = write_set(tmp_path / "set")
+    save(root / "Tp/no-mask.png", MASK)
+    save(root / "Gt/no-image.png", MASK)
+    (tmp_path / "list.csv").write_text("set/Tp/0.png,set/Gt/0_gt.png\n")
+    (tmp_path / "index.json").write_text('{"folder": "set", "list": "list.csv"}')
+    (tmp_path / "notes.txt").write_text("mine")
+    for path in [*root.glob("*/*"), *tmp_path.glob("*.*"), *bundle.glob("*.json"), *bundle.glob("*.safetensors")]:
+        before = path.read_bytes()
+        done = cli("evaluate", tmp_path / "index.json", "--bundle", bundle, "--reference", option, path)
+        assert done.code == 1 and path.name in done.err and path.read_bytes() == before
+
+
+def test_the_csv_has_every_image_and_no_formula(run, tmp_path):
+    root = write_set(tmp_path / "@set", [], [1])
+    save(root / "Tp/=1+1.png", picture(60, 80))
+    save(root / "Gt/=1+1.png", MASK)
+    save(root / "Tp/-é\udcff.png", MASK)
+    for _ in range(2):  # The second run replaces the first one's file.
+        done = run(root, "--csv", tmp_path / "r.csv")
+        assert done.code == 0
+    with (tmp_path / "r.csv").open(encoding="utf-8-sig", newline="") as file:
+        rows = list(csv.DictReader(file))
+    expected = [("'=1+1.png", "tampered"), ("Au/1.png", "authentic"), ("'-é\\udcff.png", "no mask")]
+    assert [(row["image"], row["status"]) for row in rows] == expected
+    assert (rows[0]["dataset"], float(rows[0]["f1"])) == ("'@set", done.report["f1"])
+
+
+@given(st.text('=+-@ \t\r\n;"a', max_size=8))
+def test_no_cell_starts_a_formula_whichever_separator_is_expected(name):
+    text = as_text(name)
+    assert text.replace("'", "") == name
+    for separator in ";\t\r\n":
+        assert not any(cell.lstrip(' \t\r\n"').startswith(tuple("=+-@")) for cell in text.split(separator))
+
+
+def test_an_image_leaves_only_its_scores_in_memory(exact, tmp_path):
+    dataset = read_one(write_set(tmp_path, [0], [1]))
+    dataset.samples *= 40
+    held = []
+
+    def measure():
+        if len(held) in (19, 79):
+            gc.collect()
+        held.append(tracemalloc.get_traced_memory()[0])
+
+    tracemalloc.start()
+    try:
+        evaluate(exact, dataset, Settings(examples=True), on_image=measure)
+    finally:
+        tracemalloc.stop()
+    assert (held[79] - held[19]) / 60 < TRUTH.size / 2  # Less than the smallest array made from an image.
