@@ -1,7 +1,6 @@
 """The `predict` command's options and printing."""
 
 import re
-from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
 from typing import Annotated, Any
@@ -15,11 +14,15 @@ from imlvit_deploy.cli.options import (
     BundleOption,
     DeviceOption,
     LargeOption,
+    PrecisionOption,
     StandinOption,
     ThreadsOption,
+    ThresholdOption,
 )
+from imlvit_deploy.model.config import THRESHOLD
 
 RAY_ADDRESS = re.compile(r"auto|local|\w+://.+|[\w.\[\]:-]+:\d+")
+NAMED_EXAMPLES = 3
 
 
 class OptionalRayAddress(TyperCommand):
@@ -41,43 +44,46 @@ def predict(
     probabilities: Annotated[bool, Option("--probabilities", help="Also write float32 .npy files.")] = False,
     overlay: Annotated[bool, Option("--overlay", help="Also write heat maps on the photos.")] = False,
     large: LargeOption = "shrink",
+    threshold: ThresholdOption = THRESHOLD,
+    precision: PrecisionOption = "auto",
     backend: BackendOption = "auto",
     device: DeviceOption = "auto",
     threads: ThreadsOption = None,
     ray: Annotated[str | None, Option(metavar="[ADDRESS]", help="Run on Ray: a cluster's, or a local one.")] = None,
+    rescore: Annotated[bool, Option("--rescore", help="Redo the results of version 0.1, which have no score.")] = False,
     allow_standin: StandinOption = False,
 ) -> None:
     """Write a mask for each image, and a report. Run it again to finish what is left."""
-    from imlvit_deploy.bundle.folder import STANDIN_NOTICE, find_bundle
+    from imlvit_deploy.bundle.folder import STANDIN_NOTICE
     from imlvit_deploy.commands.predict import REPORT
-    from imlvit_deploy.commands.predict.job import Processor, find_inputs, run_job
-    from imlvit_deploy.commands.predict.outputs import Record, process
-    from imlvit_deploy.runtime.runtime import Runtime
+    from imlvit_deploy.commands.predict.job import find_inputs, run_job
+    from imlvit_deploy.commands.predict.request import Request
 
+    request = Request(
+        output=output,
+        bundle=bundle,
+        probabilities=probabilities,
+        overlay=overlay,
+        large=large,
+        threshold=threshold,
+        precision=precision,
+        backend=backend,
+        device=device,
+        threads=threads,
+        ray=ray,
+        rescore=rescore,
+        allow_standin=allow_standin,
+    )
     found = find_inputs(paths, output)
-    kinds = ["mask", *["probability"] * probabilities, *["overlay"] * overlay]
-    settings: dict[str, Any] = {"device": device, "threads": threads, "large": large, "allow_standin": allow_standin}
-    with progress(len(found.images)) as advance, ExitStack() as stack:
-        processor: Processor
-        if ray:
-            from imlvit_deploy.commands.predict.cluster import Cluster
-
-            cluster = stack.enter_context(Cluster(ray, find_bundle(bundle), backend, settings))
-            opened, processor = cluster.bundle, cluster.process
-        else:
-            runtime = stack.enter_context(Runtime(find_bundle(bundle), backend, **settings))
-            opened, processor = runtime.bundle, partial(process, runtime)
-
-        def on_record(record: Record) -> None:
-            advance()
-            if "error" in record:
-                say(record["error"], error=True)
-
-        summary = run_job(found, output, opened, processor, (large, backend, device), kinds, on_record)
-    if opened.manifest.standin:
+    with progress(len(found.images)) as advance:
+        summary = run_job(found, request, on_image=advance, on_error=partial(say, error=True))
+    if summary.bundle.manifest.standin:
         notice(STANDIN_NOTICE)
-    if found.others:
-        say(f"Passed over {found.others} files that are not images, such as {', '.join(found.examples)}.")
-    say(f"{summary.done} done, {summary.reused} reused, {summary.failed} failed. See {output / REPORT}")
-    if summary.failed:
+    if others := summary.names("passed over"):
+        say(f"Passed over {len(others)} files that are not images, such as {', '.join(others[:NAMED_EXAMPLES])}.")
+    if summary.unscored:
+        say(f"{summary.unscored} reused results are from version 0.1 and have no score. Add --rescore to renew them.")
+    counts = summary.counts
+    say(f"{counts['done']} done, {counts['reused']} reused, {counts['failed']} failed. See {output / REPORT}")
+    if counts["failed"]:
         raise Exit(1)

@@ -1,47 +1,51 @@
 """Running the job: deciding what is left to do, recording what gets done, and writing the report."""
 
+import os
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import closing, contextmanager, suppress
-from dataclasses import dataclass
+from contextlib import contextmanager, suppress
+from functools import partial
 from pathlib import Path
+from typing import NamedTuple
 
-from filelock import FileLock, Timeout
+from msgspec.structs import replace
 
-from imlvit_deploy.bundle.folder import Bundle
-from imlvit_deploy.commands.predict import REPORT, RESULTS, STATE
-from imlvit_deploy.commands.predict.discover import Found, discover
-from imlvit_deploy.commands.predict.ledger import Ledger
-from imlvit_deploy.commands.predict.naming import assign_names
-from imlvit_deploy.commands.predict.outputs import SUFFIXES, Record, Task, output_file
-from imlvit_deploy.commands.predict.report import write_report
+from imlvit_deploy.bundle.folder import Bundle, find_bundle
+from imlvit_deploy.commands.predict import REPORT, STATE
+from imlvit_deploy.commands.predict.analysis import Task, analyse
+from imlvit_deploy.commands.predict.cluster import Cluster
+from imlvit_deploy.commands.predict.discover import Found, discover, real
+from imlvit_deploy.commands.predict.folder import OutputFolder, claim, hash_if_readable
+from imlvit_deploy.commands.predict.lines import SUFFIXES, Line, page_name
+from imlvit_deploy.commands.predict.report import is_report, write_report
+from imlvit_deploy.commands.predict.request import Request, Status, Summary
 from imlvit_deploy.errors import InputError
-from imlvit_deploy.system.files import digest, remove_partials, sha256
+from imlvit_deploy.runtime.runtime import Runtime
 from imlvit_deploy.system.threads import ordered_map
 
-Processor = Callable[[Iterable[Task], Path], Iterable[Record]]
+HASHING_THREADS = 2
 
 
-@dataclass
-class Summary:
-    done: int = 0
-    reused: int = 0
-    failed: int = 0
+class Analyser(NamedTuple):
+    bundle: Bundle
+    computes_in: str | None
+    """None on Ray, where each worker finds that out for itself."""
+    analyse: Callable[[Iterable[Task], Path], Iterable[Line]]
 
 
 def find_inputs(paths: Sequence[Path], output: Path) -> Found:
     """The images to run on, once it is clear that writing to `output` can't harm or hide any of them."""
-    real = output.resolve()
-    ours = (real / STATE).is_dir()
-    if real.exists() and not real.is_dir():
-        raise InputError(f"--output must be a folder, and {output} is a file.")
-    for folder in (path.resolve() for path in paths if path.is_dir()):
-        if real == folder:
+    place = real(output)
+    if os.path.lexists(place) and not place.is_dir():
+        raise InputError(f"--output must be a folder, and {output} is not one.")
+    holds_users_files = place.is_dir() and not (place / STATE).is_dir() and any(place.iterdir())
+    for folder in map(real, filter(os.path.isdir, paths)):
+        if place == folder:
             raise InputError(f"The output folder can't be an input too. Try --output {output / 'masks'}.")
-        if real.is_relative_to(folder) and not ours and real.exists() and any(real.iterdir()):
+        if place.is_relative_to(folder) and holds_users_files:
             raise InputError(
                 f"{output} is inside {folder} and has files that would be left out. Choose an empty --output."
             )
-    if (real / REPORT).exists() and not ours and not (real / RESULTS).exists():
+    if os.path.lexists(place / REPORT) and not is_report(place / REPORT):
         raise InputError(f"{output / REPORT} is not this tool's. Move it, or choose another --output.")
     found = discover(paths, output)
     if not found.images:
@@ -50,84 +54,131 @@ def find_inputs(paths: Sequence[Path], output: Path) -> Found:
 
 
 def run_job(
-    found: Found,
-    output: Path,
-    bundle: Bundle,
-    processor: Processor,
-    options: Sequence[str],
-    kinds: Sequence[str] = ("mask",),
-    on_record: Callable[[Record], object] = lambda record: None,
+    found: Found, request: Request, on_image: Callable[[], object], on_error: Callable[[str], object]
 ) -> Summary:
-    """`options` are whatever else changes a result; `kinds` are the files wanted for each image."""
-    output = output.resolve()
-    settings = digest(bundle.identity, options)
-    summary = Summary()
-    with _claimed(output), closing(Ledger(output / RESULTS)) as ledger:
-
-        def examine(item: tuple[str, str, Record | None]) -> Task | Record:
-            path, name, old = item
-            task = Task(path, name, _hash(Path(path)), settings, list(kinds))
-            if not old or "error" in old:
-                return task
-            same = (old["sha256"], old["settings"]) == (task.sha256, settings) and {*kinds} <= old["outputs"].keys()
-            if same and all(_intact(output, old, kind) for kind in old["outputs"]):
-                return old | {"path": path}
-            # Every file that the image had is made again, so that none is left over from another result.
-            return task._replace(kinds=[kind for kind in SUFFIXES if kind in kinds or kind in old["outputs"]])
-
-        def tasks() -> Iterator[Task]:
-            earlier = {entry.path: name for name, entry in ledger.entries.items()}
-            named = ((path, name, ledger.get(name)) for path, name in assign_names(found.images, earlier, output))
-            for item in ordered_map(examine, named, 2):
-                if isinstance(item, Task):
-                    yield item
-                    continue
-                if ledger.entries[item["name"]].path != item["path"]:
-                    ledger.add(item)
-                summary.reused += 1
-                on_record(item)
-
-        for record in processor(tasks(), output):
-            if "error" in record:
-                summary.failed += 1
-                _remove_outdated(output, ledger.get(record["name"]), record)
-            else:
-                summary.done += 1
-            ledger.add(record)
-            on_record(record)
-        write_report(output, ledger, bundle, settings)
-    return summary
+    """`on_image` is called once for each of `found.images`, and `on_error` with the message of each failure."""
+    inputs = found.images.keys() | found.others.keys()
+    with _open_analyser(request) as analyser, claim(real(request.output), inputs) as folder:
+        job = Job(found, request, analyser, folder, on_image, on_error)
+        job.run()
+        write_report(folder.path, folder.ledger, job.summary)
+    return job.summary
 
 
 @contextmanager
-def _claimed(output: Path) -> Iterator[None]:
-    (output / STATE).mkdir(parents=True, exist_ok=True)
-    running = output / STATE / "running"
-    try:
-        with FileLock(output / STATE / "lock", timeout=0):
-            if running.exists():  # The last run was killed, perhaps in the middle of a file.
-                remove_partials(output)
-            running.touch()
-            yield
-            running.unlink()
-    except Timeout:
-        raise InputError(f"Another run is writing to {output}.") from None
+def _open_analyser(request: Request) -> Iterator[Analyser]:
+    bundle = find_bundle(request.bundle)
+    if request.ray:
+        with Cluster(request.ray, bundle, request.runtime_options) as cluster:
+            yield Analyser(cluster.bundle, None, cluster.analyse)
+    else:
+        with Runtime(bundle, **request.runtime_options) as runtime:
+            yield Analyser(runtime.bundle, runtime.precision, partial(analyse, runtime))
 
 
-def _hash(path: Path) -> str | None:
-    with suppress(OSError):
-        if path.is_file():
-            return sha256(path)
-    return None
+class Job:
+    def __init__(
+        self,
+        found: Found,
+        request: Request,
+        analyser: Analyser,
+        folder: OutputFolder,
+        on_image: Callable[[], object],
+        on_error: Callable[[str], object],
+    ) -> None:
+        self.found, self.request, self.analyser, self.folder = found, request, analyser, folder
+        self.on_image, self.on_error = on_image, on_error
+        self.settings = request.settings(analyser.bundle)
+        self.summary = Summary(request, analyser.bundle)
+        # A file that once had a result may only seem not to be an image, because it can't be read just now.
+        doubtful = {path: name for path, name in found.others.items() if self._has_result(path)}
+        self.images = found.images | doubtful
+        self.waiting = set(found.images)
 
+    def run(self) -> None:
+        for path in self.found.listed:  # Each may have failed to list before.
+            for line in self.folder.ledger.of_path(path):
+                if not line.is_result:
+                    self.folder.ledger.forget(line.name)
+        for line in self.analyser.analyse(self._tasks(), self.folder.path):
+            self._record(line)
+        for path, name in self.found.others.items():
+            if path not in self.images:
+                self._pass_over(path, name)
 
-def _intact(output: Path, record: Record, kind: str) -> bool:
-    return _hash(output / output_file(record["name"], kind)) == record["outputs"][kind]["sha256"]
+    def _has_result(self, path: str) -> bool:
+        return any(line.is_result for line in self.folder.ledger.of_path(path))
 
+    def _tasks(self) -> Iterator[Task]:
+        """What is left to analyse. Whatever can be reused is settled on the way."""
+        is_new_folder = not self.folder.ledger.briefs
+        hashes = ordered_map(
+            lambda path: None if is_new_folder else hash_if_readable(Path(path)), self.images, HASHING_THREADS
+        )
+        for (path, wanted), sha256 in zip(self.images.items(), hashes, strict=True):
+            task = Task(path, self.folder.names.of(path, None, wanted), self.settings, sorted(self.request.kinds))
+            if cause := self.found.unlisted.get(path):
+                self._record(task.line(None, error=f"Can't list {path}: {cause}."))
+            elif sha256 is None:
+                yield task
+            elif remainder := self._reuse(task, sha256):
+                yield remainder
 
-def _remove_outdated(output: Path, old: Record | None, new: Record) -> None:
-    """A file that has been replaced by a bad one must not keep the mask of the one before."""
-    if old and new["sha256"] not in (None, old["sha256"]):
-        for kind in old.get("outputs", ()):
-            if _intact(output, old, kind):
-                (output / output_file(old["name"], kind)).unlink()
+    def _reuse(self, task: Task, sha256: str) -> Task | None:
+        """Reuse what is known about these bytes, and return what remains of the task."""
+        count = self.folder.ledger.pages_of(sha256)
+        pages: Sequence[int | None] = range(1, count + 1) if count else [None]
+        kinds, reused = set(task.kinds), []
+        for page in pages:
+            old = None
+            with suppress(OSError):  # It comes up again when the new result is written.
+                old = self.folder.earlier_line(self._named(task.line(sha256, page, count, error="")))
+            if old and self._is_reusable(old):
+                self.folder.reuse(old, task.path)
+                self._count(task.path, old.name, "reused")
+                self.summary.unscored += old.score is None
+                reused.append(page)
+            elif old:  # Every file that the image had is made again, so that none is left from another result.
+                kinds |= old.outputs.keys() & SUFFIXES.keys()
+        if len(reused) == len(pages):
+            return None
+        return replace(task, kinds=sorted(kinds), examined_sha256=sha256, reused_pages=reused)
+
+    def _is_reusable(self, old: Line) -> bool:
+        precisions = {old.computed_in, self.analyser.computes_in} - {None}
+        return (
+            old.is_result
+            and old.settings == self.settings
+            and len(precisions) <= 1
+            and not (self.request.rescore and old.score is None)
+            and self.request.kinds <= old.outputs.keys()
+            and all(map(self.folder.is_intact, old.outputs.values()))
+        )
+
+    def _named(self, line: Line) -> Line:
+        """A line comes with its file's name. A page needs one of its own."""
+        return replace(line, name=self.folder.names.of(line.path, line.page, page_name(line.name, line.page)))
+
+    def _record(self, line: Line) -> None:
+        errors = set()
+        for name in self.folder.add(self._named(line)):
+            recorded = self.folder.ledger.briefs[name]
+            error = recorded.error or recorded.last_error
+            self._count(line.path, name, "failed" if error else "done")
+            errors.add(error)
+        for error in filter(None, errors):
+            self.on_error(error)
+
+    def _pass_over(self, path: str, wanted: str) -> None:
+        task = Task(path, self.folder.names.of(path, None, wanted), self.settings, [])
+        line = task.line(None, error=f"Passed over {path}: it is not an image in a supported format.", passed_over=True)
+        with suppress(OSError):
+            line.size = Path(path).stat().st_size
+        for name in self.folder.add(line):
+            self._count(path, name, "passed over")
+
+    def _count(self, path: str, name: str, status: Status) -> None:
+        self.summary.statuses[name] = status
+        if path in self.waiting:
+            self.waiting.remove(path)
+            self.on_image()

@@ -2,37 +2,61 @@
 
 import os
 import unicodedata
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Container, Iterable
 from pathlib import Path
 
 from imlvit_deploy.commands.predict import STATE
-from imlvit_deploy.commands.predict.outputs import SUFFIXES, written_here
+from imlvit_deploy.commands.predict.lines import SUFFIXES, Line, output_file
 
 
-def assign_names(images: Mapping[str, str], earlier: Mapping[str, str], output: Path) -> Iterator[tuple[str, str]]:
-    """(path, name) for each image. Both mappings go from a path to a name. A name that is taken gets `~2`, `~3`..."""
-    ignores_case = (output / STATE.upper()).exists()
+def was_used(output: Path, name: str) -> bool:
+    """Whether a result has had this name, even if its line has since been deleted."""
+    return (output / output_file(name, "thumbnail")).exists()
 
-    def folded(name: str) -> str:
-        return unicodedata.normalize("NFC", name).casefold() if ignores_case else name
 
-    # An earlier input that has gone gives up its name, so a folder that was moved keeps its results.
-    taken = {folded(name) for path, name in earlier.items() if path in images or os.path.lexists(path)}
+class Names:
+    """A name that is taken gets `~2`, `~3` and so on. `earlier` are the folder's lines, `inputs` this run's paths."""
 
-    def free(name: str) -> bool:
-        if folded(name) in taken:
-            return False
-        return written_here(output, name) or not any(
-            os.path.lexists(output / (name + end)) for end in SUFFIXES.values()
-        )
+    def __init__(self, output: Path, earlier: Iterable[Line], inputs: Container[str]) -> None:
+        self._output = output
+        self._ignores_case = (output / STATE.upper()).exists()
+        self._given: dict[tuple[str, int | None], str] = {}
+        self._taken: set[str] = set()
+        self._vacated: set[str] = set()
+        """Names whose inputs have gone. A folder that was moved takes them over, and so keeps its results."""
+        self._copies: dict[str, int] = {}
+        for line in earlier:
+            if line.displaced_from is None:
+                self._given[line.path, line.page] = line.name
+            if line.displaced_from or line.path in inputs or os.path.lexists(line.path):
+                self._taken.add(self._folded(line.name))
+            else:
+                self._vacated.add(line.name)
 
-    copies: dict[str, int] = {}
-    for path, wanted in images.items():
-        name = earlier.get(path)
-        if name is None:
-            name = wanted
-            while not free(name):
-                copies[wanted] = copies.get(wanted, 1) + 1
-                name = f"{wanted}~{copies[wanted]}"
-            taken.add(folded(name))
-        yield path, name
+    def of(self, path: str, page: int | None, wanted: str) -> str:
+        """The name of an input, or of one of its pages. It is the same every time."""
+        if (path, page) not in self._given:
+            self._given[path, page] = self._take(wanted, self._is_free)
+        return self._given[path, page]
+
+    def spare(self, wanted: str) -> str:
+        """A name that no line and no file has."""
+        return self._take(wanted, self._is_unused)
+
+    def _take(self, wanted: str, is_suitable: Callable[[str], bool]) -> str:
+        name = wanted
+        while self._folded(name) in self._taken or not is_suitable(name):
+            self._copies[wanted] = self._copies.get(wanted, 1) + 1
+            name = f"{wanted}~{self._copies[wanted]}"
+        self._taken.add(self._folded(name))
+        return name
+
+    def _is_free(self, name: str) -> bool:
+        return name in self._vacated or was_used(self._output, name) or self._is_unused(name)
+
+    def _is_unused(self, name: str) -> bool:
+        files = (self._output / output_file(name, kind) for kind in SUFFIXES)
+        return name not in self._vacated and not any(map(os.path.lexists, files))
+
+    def _folded(self, name: str) -> str:
+        return unicodedata.normalize("NFC", name).casefold() if self._ignores_case else name

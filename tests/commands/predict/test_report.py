@@ -1,0 +1,226 @@
+"""`report.html`, in a real browser."""
+
+import io
+import json
+import os
+import shutil
+from datetime import datetime
+from pathlib import Path, PurePath
+from urllib.parse import unquote_to_bytes, urlparse
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from PIL import Image
+
+from imlvit_deploy.commands.predict.report import CARDS_AT_ONCE, entries
+from tests.commands.predict.support import counts, save_pages, unpack_release
+from tests.support import orientation_tag, picture, results, save
+
+OFFLINE = ["--disable-gpu", "--disable-quic", "--disable-background-networking", "--disable-component-update"]
+
+
+@pytest.fixture(scope="module")
+def browser():
+    if not (chromium := shutil.which("chromium")):
+        pytest.skip("needs chromium")
+    from playwright.sync_api import sync_playwright
+
+    with sync_playwright() as playwright:
+        yield playwright.chromium.launch(executable_path=chromium, args=OFFLINE)
+
+
+@pytest.fixture
+def show(browser):
+    """Opens a report. No page may raise, open an alert or ask for anything but a local file."""
+    context, faults = browser.new_context(offline=True), []
+
+    def open_page(path="out/report.html", width=1280, height=800):
+        page = context.new_page()
+        page.set_viewport_size({"width": width, "height": height})
+        page.on("pageerror", lambda error: faults.append(error))
+        page.on("dialog", lambda dialog: (faults.append(dialog.message), dialog.dismiss()))
+        page.on("request", lambda request: request.url.startswith(("file:", "data:")) or faults.append(request.url))
+        page.goto(Path(path).absolute().as_uri())
+        return page
+
+    yield open_page
+    context.close()
+    assert not faults
+
+
+def names(page):
+    return page.locator(".card .name").all_text_contents()
+
+
+def links(page):
+    found = page.locator("#links a").evaluate_all("links => links.map(link => [link.textContent, link.href])")
+    return {text: Path(os.fsdecode(unquote_to_bytes(urlparse(url).path))) for text, url in found}
+
+
+def seen(page, like):
+    """The large view as it is drawn, at the size of the picture `like`."""
+    page.locator("#picture img").evaluate_all("images => Promise.all(images.map(image => image.decode()))")
+    drawn = Image.open(io.BytesIO(page.locator("#picture").screenshot())).convert("RGB")
+    return np.asarray(drawn.resize(like.shape[1::-1], Image.Resampling.BOX), float)
+
+
+def test_it_sorts_and_filters_and_finds_what_was_not_screened(predict, show, tmp_path):
+    for seed in range(1, 12):
+        save(tmp_path / f"in/p{seed}.png", picture(20 + 9 * seed, 40, seed))
+    (tmp_path / "in/Claim.pdf").write_bytes(b"%PDF")
+    predict("in")
+    lines = {name: line for name, line in results(tmp_path / "out").items() if "error" not in line}
+    page = show()
+    by_score = names(page)
+    assert [lines[name]["score"] for name in by_score] == sorted(
+        (line["score"] for line in lines.values()), reverse=True
+    )
+    page.select_option("#sort", "share")
+    assert by_score != names(page) == sorted(by_score, key=lambda name: -lines[name]["tampered_fraction"])
+    page.select_option("#sort", "name")
+    assert names(page) == [f"p{seed}.png" for seed in range(1, 12)]
+    page.fill("#filter", "P1")
+    assert names(page) == ["p1.png", "p10.png", "p11.png"] and not page.is_visible("#passed-over li")
+    page.fill("#filter", "claim")
+    assert not names(page) and "Claim.pdf: it is not an image" in page.inner_text("#passed-over li")
+
+
+@pytest.mark.parametrize("suffix", ["jpg", "tif", "heic"])
+def test_the_large_view_shows_the_photo_its_heat_map_and_its_regions(predict, show, runtime, tmp_path, suffix):
+    stored = np.full((90, 150, 3), (200, 40, 40), np.uint8)
+    stored[:, 75:] = (30, 60, 220)
+    path = tmp_path / f"in/p.{suffix}"
+    path.parent.mkdir()
+    if suffix == "heic":
+        shown = stored
+        pytest.importorskip("pillow_heif").from_pillow(Image.fromarray(stored)).save(path)
+    else:
+        shown = np.rot90(stored, -1)
+        save(path, stored, exif=orientation_tag(6))
+    threshold = round(float(np.median(runtime.predict(path).probability)), 4)
+    predict("in", "--threshold", threshold)
+    page = show()
+    page.click(".card")
+    boxes = page.locator("#boxes rect").evaluate_all("boxes => boxes.map(box => box.getBBox()).map(b => [b.x, b.y])")
+    regions = results(tmp_path / "out")[path.name]["regions"]
+    assert len(boxes) == min(len(regions), entries.OUTLINED_REGIONS) > 0 and page.is_visible("#boxes")
+    assert all(box in [[region["x"], region["y"]] for region in regions] for box in boxes)
+    page.uncheck("#show-boxes")
+    assert not page.is_visible("#boxes") and np.abs(seen(page, shown) - shown).mean() < 6
+    page.keyboard.press("h")
+    assert np.abs(seen(page, shown) - runtime.predict(path).overlay()).mean() < 12
+    assert links(page) == {"Original": path, "Mask": tmp_path / f"out/p.{suffix}.mask.png"}
+
+
+def test_names_stay_text_and_no_path_of_this_machine_is_in_it(predict, show, tmp_path):
+    hostile = [
+        "<script>alert(1)<.png",
+        "q\"uo'te & <img src=x onerror=alert(1)>.png",
+        "javascript:x#%20?.png",
+        "{{ 7 }} صورة.png",
+        os.fsdecode(b"\xe9.png"),
+    ]
+    folder = tmp_path / "<i>in"
+    for seed, name in enumerate(hostile):
+        save(folder / name, picture(50, 60, seed))
+    (folder / "<u>\x1b[2Jbad.png").touch()
+    (folder / "<u>claim.pdf").touch()
+    done = predict(folder)
+    assert counts(done) == (5, 0, 1) and "\x1b" not in done.err
+    assert tmp_path.name not in (tmp_path / "out/report.html").read_text()
+    page = show()
+    assert sorted(names(page)) == sorted(name.encode(errors="backslashreplace").decode() for name in hostile)
+    page.click(".card")
+    originals = set()
+    for _ in hostile:
+        assert links(page)["Mask"].is_file()
+        originals.add(links(page)["Original"])
+        page.keyboard.press("ArrowRight")
+    assert originals == {folder / name for name in hostile}
+    assert (page.locator("script").count(), page.locator("u, i").count()) == (1, 0)
+
+
+def test_it_says_where_it_is_from_and_counts_as_the_terminal_does(predict, show, tmp_path):
+    save(tmp_path / "monday/DCIM/p.png", picture(30, 30, 1))
+    (tmp_path / "monday/DCIM/bad.jpg").touch()
+    predict("monday/DCIM")
+    for seed in (2, 3):
+        save(tmp_path / "friday/DCIM/p.png", picture(30, 30, seed))
+        save_pages(tmp_path / "friday/DCIM/scan.tif", 1, 2)
+        started = datetime.now().astimezone().replace(microsecond=0)
+        done = predict("friday/DCIM")
+    page = show()
+    assert counts(done) == (1, 2, 0) and "1 done, 2 reused, 0 failed" in page.inner_text("#counts")
+    assert "from friday/DCIM, with the bundle micro" in page.inner_text("#origin")
+    assert datetime.fromisoformat(page.get_attribute("time", "datetime")) >= started
+    assert page.inner_text("#failures summary") == "Failed: 0 in this run, 1 in earlier runs"
+    earlier = page.locator(".card", has_text="Earlier run").locator(".title").all_text_contents()
+    assert sorted(earlier) == ["p.png in friday/DCIM", "p.png in monday/DCIM"]
+    page.locator(".card", has_text="Displaced").click()
+    assert links(page).keys() == {"Mask"}
+    page.keyboard.press("Escape")
+    page.uncheck("#earlier")
+    assert sorted(names(page)) == ["p.png", "scan.tif, page 1 of 2", "scan.tif, page 2 of 2"]
+
+
+def test_sent_alone_it_says_what_needs_the_folder(predict, photos, show, tmp_path, monkeypatch):
+    monkeypatch.setattr(entries, "LARGE_VIEW_BYTES", 1)
+    predict("in")
+    (tmp_path / "mail").mkdir()
+    for path, is_alone in [("out/report.html", False), (shutil.copy("out/report.html", "mail"), True)]:
+        page = show(path)
+        page.locator(".card").last.click()
+        page.wait_for_function("() => document.getElementById('heat').naturalWidth > 0")
+        assert page.is_visible("#no-folder") == is_alone
+        assert "links need the output folder" in page.inner_text("aside")
+
+
+def test_it_fits_a_phone(predict, photos, show):
+    save(photos / f"{'long' * 40}.png", picture(20, 400))
+    (photos / f"{'long' * 40}.pdf").touch()
+    predict("in")
+    page = show(width=360, height=700)
+    page.click("#meaning summary")
+    assert page.evaluate("document.documentElement.scrollWidth") <= 360
+    page.locator(".card", has_text="long").click()
+    assert page.evaluate("document.getElementById('view').scrollWidth") <= 360
+    assert page.locator("#picture").bounding_box()["width"] > 300
+
+
+def test_of_ten_thousand_entries_few_are_drawn_and_any_can_be_found(predict, photos, show, tmp_path):
+    predict("in/c.JPG")
+    line = results(tmp_path / "out")["c.JPG"]
+    with (tmp_path / "out/results.jsonl").open("a") as ledger:
+        for index in range(1, 10_000):
+            copy = line | {"name": f"{index}.jpg", "path": str(photos / f"{index}.jpg"), "regions": []}
+            ledger.write(json.dumps(copy) + "\n")
+    predict("in/c.JPG")
+    page = show()
+    assert page.inner_text("#shown") == "10,000 of 10,000 images" and len(names(page)) == CARDS_AT_ONCE
+    page.keyboard.press("End")
+    page.locator(".card").nth(CARDS_AT_ONCE).wait_for()
+    page.fill("#filter", "9999")
+    page.wait_for_function("() => document.querySelector('.card img').naturalWidth > 0")
+    assert names(page) == ["9999.jpg"]
+
+
+def test_results_of_version_0_1_are_shown(predict, photos, show, tmp_path):
+    unpack_release(tmp_path)
+    predict("in/c.JPG", output="masks")
+    page = show("masks/report.html")
+    assert names(page) == ["c.JPG", "c.png", "gone.png", "a/b.png"] and page.locator("#failures li").count() == 2
+    page.locator(".card").last.click()
+    assert "No score" in page.inner_text("#facts") and page.is_visible("#no-view") and page.is_visible("#heat")
+    assert page.locator("#boxes rect").count() == 3 and all(path.is_file() for path in links(page).values())
+
+
+@given(st.sets(st.lists(st.sampled_from("abc"), max_size=4).map(lambda parts: PurePath("/", *parts))))
+def test_a_folders_label_is_the_shortest_ending_that_is_its_alone(folders):
+    labels = entries.short_labels(folders)
+    for folder in folders:
+        ending = PurePath(labels[folder]).parts
+        assert [other for other in folders if other.parts[-len(ending) :] == ending] == [folder]
+        shorter = ending[1:]
+        assert not shorter or sum(other.parts[-len(shorter) :] == shorter for other in folders) > 1
