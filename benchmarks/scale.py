@@ -35,9 +35,9 @@ def photos(folder: Path, count: int, height: int, width: int) -> Path:
     return folder
 
 
-def predict(bundle: Path, folder: Path, *options: str) -> dict[str, float]:
-    output = folder.with_name(f"{folder.name}{''.join(options)}-out")
-    command = [sys.executable, "-c", COMMAND, "predict", folder, "--bundle", bundle, "--output", output, *options]
+def predict(bundle: Path, source: Path, *options: str) -> dict[str, float]:
+    output = source.with_name(f"{source.name}{''.join(options)}-out")
+    command = [sys.executable, "-c", COMMAND, "predict", source, "--bundle", bundle, "--output", output, *options]
     start = time.perf_counter()
     done = subprocess.run([*command, "--allow-standin"], capture_output=True, text=True, check=True)
     seconds = time.perf_counter() - start
@@ -80,6 +80,9 @@ def main() -> None:
             }
         figures["6000x4000 with every output"] = predict(full, root / "one6000", "--overlay", "--probabilities")
         figures["6000x4000 in tiles"] = predict(full, root / "one6000", "--large", "tile")
+        # With the small model, so that the photos' memory is all there is to see.
+        huge = photos(root / "huge", 4, 12240, 16320)
+        figures["16320x12240"] = {"one_photo": predict(small, huge / "0.jpg"), "four_photos": predict(small, huge)}
     for name, value in figures.items():
         print(name, value)
     record("scale", figures)

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 import msgspec
 
+from imlvit_deploy.commands.predict.allocator import decode_into_large_blocks, return_freed_memory
 from imlvit_deploy.commands.predict.lines import Line
 from imlvit_deploy.commands.predict.staging import stage
 from imlvit_deploy.errors import InputError
@@ -23,6 +24,7 @@ MAX_FILE_BYTES = 4 * 2**30
 CHECK_HEADER_ABOVE = 64 * 2**20
 BYTES_BEING_WRITTEN = 160 * 2**20
 """On top of what `predict_many` holds. A result that needs more than this is written alone."""
+LARGE_PIXELS = 2_000_000
 BYTES_PER_PIXEL = 12
 """The probabilities, and the photo while it is decoded again for the report."""
 
@@ -89,9 +91,12 @@ def analyse(runtime: Runtime, tasks: Iterable[Task], output: Path) -> Iterator[L
     def finish(pair: tuple[Page, Result | InputError]) -> Line:
         return _line(*pair, runtime, output)
 
+    decode_into_large_blocks()
     results = runtime.predict_many(chain.from_iterable(map(images_of, tasks)), return_errors=True)
     pairs = map(lambda result: (pages.popleft(), result), results)  # noqa: C417
     for line in ordered_map(finish, pairs, runtime.workers, _weight, BYTES_BEING_WRITTEN):
+        if (line.width or 0) * (line.height or 0) > LARGE_PIXELS:
+            return_freed_memory()
         yield line
         while unread:
             yield unread.popleft()
