@@ -90,7 +90,7 @@ def test_nothing_outlives_a_killed_driver(micro, tmp_path):
         titles = " ".join(" ".join(process.cmdline()) for process in family if is_alive(process))
         job.kill()
     assert "agent" in titles.lower()
-    deadline = time.monotonic() + 20  # Left to themselves, the agents stay for over a minute.
+    deadline = time.monotonic() + 20  # Left to themselves, the agents stay longer than this.
     while any(map(is_alive, family)) and time.monotonic() < deadline:
         time.sleep(0.1)
     survivors = list(filter(is_alive, family))
