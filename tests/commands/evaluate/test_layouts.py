@@ -81,11 +81,11 @@ def test_autosplice_has_a_set_for_each_quality(tmp_path):
 def test_pairing_is_by_name(tmp_path):
     pairs = {"b.jpg": "b_gt.png", "C.TIF": "c_edgemask.jpg", "12t.tif": "12forged.tif", "1t.tif": "1forged.tif"}
     pairs |= {"x/d.png": "x/d_mask.png", "y/d.png": "y/d_mask.png", "deep/e.jpg": "e.png", "f.jpg": "f.jpg.png"}
-    touch(tmp_path / "Tp", *pairs, "a.jpg", "z/d.png", "two.jpg", "same.jpg", "same.tif", "b_1.jpg")
+    touch(tmp_path / "Tp", *pairs, "a.jpg", "z/d.png", "two.jpg", "same.jpg", "same.tif", "b_1.jpg", "b_orig.jpg")
     touch(tmp_path / "gt", *pairs.values(), "spare_gt.png", "two_gt.png", "two_mask.png", "same_gt.png")
     dataset = read_one(tmp_path)
     assert {sample.name: sample.mask.relative_to(tmp_path / "gt").as_posix() for sample in dataset.samples} == pairs
-    left_out = dict.fromkeys(["a.jpg", "z/d.png", "b_1.jpg"], "no mask")
+    left_out = dict.fromkeys(["a.jpg", "z/d.png", "b_1.jpg", "b_orig.jpg"], "no mask")
     left_out |= dict.fromkeys(["two.jpg", "same.jpg", "same.tif"], "ambiguous")
     assert {item.image: item.kind for item in dataset.skipped} == left_out
     assert dataset.unused_masks == ["spare_gt.png"]

@@ -11,16 +11,17 @@ Files = dict[Path, str]
 """Each file's path, and its name below the folder in which it was found."""
 
 
-def pair(dataset: Dataset, images: Files, masks: Files, names: MaskNames, share_masks: bool = False) -> None:
+def pair(dataset: Dataset, images: Files, masks: Files, names: MaskNames, share_masks: bool) -> None:
     """Add each image to the data set: with its mask, as an original that needs none, or as skipped."""
     matches = _matches(images, masks, names, share_masks)
     uses = Counter(mask for found in matches.values() for mask in found)
     mask_stems = {folded(name).stem for name in masks.values()}
+    mask_folders = {mask.parent for mask in masks}
     for path, found in matches.items():
         name = images[path]
         if len(found) == 1 and (uses[found[0]] == 1 or share_masks):
             dataset.samples.append(Sample(name, path, found[0]))
-        elif not found and _is_original(folded(name).stem, mask_stems):
+        elif not found and _is_original(path, mask_stems, mask_folders):
             dataset.samples.append(Sample(name, path, None))
         else:
             dataset.skipped.append(_skipped(name, [masks[mask] for mask in found]))
@@ -56,9 +57,10 @@ def _matches(images: Files, masks: Files, names: MaskNames, share_masks: bool) -
     return matches
 
 
-def _is_original(stem: str, mask_stems: set[str]) -> bool:
-    """IMD2020 and COVERAGE keep each authentic photo beside its forgeries."""
-    return stem.endswith("_orig") or f"{stem}forged" in mask_stems
+def _is_original(image: Path, mask_stems: set[str], mask_folders: set[Path]) -> bool:
+    """COVERAGE keeps each authentic photo beside its forgery, and IMD2020 beside its forgeries and their masks."""
+    stem = folded(image.name).stem
+    return f"{stem}forged" in mask_stems or (stem.endswith("_orig") and image.parent in mask_folders)
 
 
 def _skipped(image: str, masks: list[str]) -> Skipped:

@@ -116,8 +116,8 @@ def screening_sentences(evaluation: Evaluation) -> list[str]:
         return []
     sentences = [
         f"The image-level AUC of the score is {figure(evaluation.image_auc)}.",
-        f"For at most {100 * point.allowed_false_alarms:g}% false alarms, take scores above {point.score!r}: "
-        f"{point.recall:.1%} of the tampered images and {point.false_alarms:.1%} of the authentic ones are.",
+        f"For at most {100 * point.allowed_false_alarms:g}% false alarms, take scores above {point.score!r}. "
+        f"That takes {point.recall:.1%} of the tampered images and {point.false_alarms:.1%} of the authentic ones.",
     ]
     authentic = evaluation.counts["authentic"]
     if 0 < authentic * point.allowed_false_alarms < 1:
