@@ -48,7 +48,8 @@ def test_a_bundle_from_another_environment_gives_the_references_answer(prepared,
     with Runtime(prepared / "bundle", backend=backend) as runtime:
         for name, expected in np.load(prepared / "expected.npz").items():
             result = runtime.predict(prepared / "photos" / name)
-            np.testing.assert_allclose(result.probability, expected, rtol=0, atol=1e-3)
+            error = np.abs(result.probability - expected)
+            assert error.mean() < 3e-3 and error.max() < 5e-2  # The limits for fp16.
         with pytest.raises(InputError):
             runtime.predict(prepared / "expected.npz")
 

@@ -1,11 +1,15 @@
 """What pyproject.toml installs on each platform, found by evaluating its markers."""
 
+import ast
+import sys
 from email import message_from_string
+from importlib import metadata
 
 import pytest
 from packaging.requirements import Requirement
+from packaging.utils import canonicalize_name
 
-from tests.machines import PLATFORMS, project_metadata
+from tests.machines import PLATFORMS, ROOT, project_metadata
 
 RELEASED_EXTRAS = {"export", "torch", "tensorrt", "tensorrt-rtx", "cuda", "openvino", "heic", "pycuda", "ray", "dev"}
 
@@ -78,3 +82,26 @@ def test_the_extras_for_cuda_12_admit_no_build_for_cuda_13():
 def test_the_gpu_extras_install_what_exists_on_each_platform(platform, expected):
     for_gpus = [extra for extra in extras() if extra.startswith(("tensorrt", "cuda"))]
     assert names(platform, *for_gpus) - names(platform) == set(expected.split())
+
+
+def imported_modules():
+    for path in (ROOT / "imlvit_deploy").rglob("*.py"):
+        for node in ast.walk(ast.parse(path.read_bytes())):
+            if isinstance(node, ast.Import):
+                yield from (alias.name.partition(".")[0] for alias in node.names)
+            elif isinstance(node, ast.ImportFrom) and not node.level:
+                yield node.module.partition(".")[0]
+
+
+def test_whatever_the_package_imports_is_declared_outside_the_dev_extra():
+    declared = names("linux", *(extra for extra in extras() if extra != "dev"))
+    providers = metadata.packages_distributions()
+    for module in set(imported_modules()) - {*sys.stdlib_module_names, "imlvit_deploy"}:
+        assert declared & {canonicalize_name(name) for name in providers.get(module, [module])}, module
+
+
+def test_the_docs_name_every_extra_and_every_base_dependency():
+    page = (ROOT / "docs/install.md").read_text()
+    assert all(f"`{extra}`" in page for extra in extras())
+    by_name = page.partition("--no-deps . && pip install ")[2].splitlines()[0].split()
+    assert set(by_name) == names("linux") - {"opencv-python-headless"}
