@@ -16,12 +16,12 @@ def doctor() -> None:
             say(f"GPU {index}: {gpu.name} ({gpu.architecture}), with a driver for {driver.cuda}")
 
     started = list(backends())
-    for title, findings in (("Back end, in the order auto tries", started), ("Optional part", extras())):
+    for header, findings in (
+        (("Back end, in the order auto tries", "Usable", ""), started),
+        (("Optional part", "Present", ""), extras()),
+    ):
         say()
-        table(
-            (title, "Usable", ""),
-            ((subject, "yes" if usable else "no", detail) for subject, usable, detail in findings),
-        )
+        table(header, ((subject, "yes" if usable else "no", detail) for subject, usable, detail in findings))
 
     reason, command = prescription(driver, {finding.subject for finding in started if finding.usable})
     say(f"\n{reason}\n\n  {command}")

@@ -43,7 +43,7 @@ def extras() -> Iterator[Finding]:
         if absent := missing(extra):
             yield Finding(extra, False, f"{absent[0]} is missing: {hints.install_command(extra, only_absent=True)}")
         else:
-            yield Finding(extra, True, "installed")
+            yield Finding(extra, True, "")
 
 
 def conflicts() -> Iterator[Advice]:
@@ -108,5 +108,5 @@ def _for_gpu(gpu: nvidia.Gpu, driver: nvidia.Driver, usable: set[str]) -> Advice
 
 def _state(backend: str, usable: set[str]) -> str:
     if backend in usable:
-        return "Nothing more needs installing."
+        return f"{backend} is ready."
     return f"{backend} is installed but does not start, for the reason given above."

@@ -58,12 +58,12 @@ def test_a_jetson_gets_the_systems_tensorrt(advise, machine):  # noqa: F811
 def test_without_a_usable_gpu_it_says_why_and_installs_nothing_for_one(advise, architecture, version, cause):
     assert advise(architecture, version).command.startswith('pip install "openvino')
     reason, command = advise(architecture, version, "openvino")
-    assert cause in reason and "Nothing more" in reason and command == VERIFY
+    assert cause in reason and "is ready" in reason and command == VERIFY
 
 
 def test_a_back_end_that_does_not_start_is_not_called_ready(advise):
     assert "does not start" in advise("sm90", 13000, "tensorrt", "cuda-bindings").reason
-    assert "Nothing more" in advise("sm90", 13000, usable=["tensorrt"]).reason
+    assert "is ready" in advise("sm90", 13000, usable=["tensorrt"]).reason
 
 
 def test_rival_wheels_are_mended_in_the_same_command_and_the_fuller_one_is_kept(advise):
