@@ -20,7 +20,8 @@ Source = ImageFile | Photo
 
 def is_one_image(source: Any) -> bool:
     """Whether this is a single image that might be taken for an iterable of them."""
-    return isinstance(source, str | bytes | bytearray) or hasattr(source, "read") or getattr(source, "ndim", 0) == 3
+    is_file = hasattr(source, "readline")
+    return is_file or isinstance(source, str | bytes | bytearray) or getattr(source, "ndim", 0) == 3
 
 
 def take(source: Any, channels: Channels = "rgb") -> Source:

@@ -17,9 +17,12 @@ from imlvit_deploy.images.pixels import stored_rgb
 from imlvit_deploy.images.read import EncodedImage, Photo, in_memory, name_of, opened, read_header
 from imlvit_deploy.model.config import Size
 from imlvit_deploy.runtime.result import Result
+from imlvit_deploy.system.allocator import return_freed_memory
 
 PREVIEW_SIDE = 256
 RGB_BYTES, PROBABILITY_BYTES = 3, 4
+HEAVY_BYTES = 48 * 2**20
+"""About 10 megapixels."""
 
 Run = Callable[[Size, int, list[Any]], list[np.ndarray]]
 """Runs the graph of this size and batch on as many pieces."""
@@ -69,16 +72,10 @@ class Job:
             return
         self._is_prepared = True
         with self.keeping_errors():
-            if isinstance(self._source, Photo):
-                self._fitted = Fitted(self._source.pixels, self.fitting, self._source.orientation)
-            else:
-                self._source = in_memory(self._source)  # The result keeps the very bytes that are decoded.
-                with opened(self._source) as image:
-                    rgb, orientation = stored_rgb(image)
-                self._fitted = Fitted(rgb, self.fitting, orientation)
-                small = shrunk(self._fitted.pixels, PREVIEW_SIDE, quick=True)
-                self._preview = np.ascontiguousarray(as_shown(small, orientation))
+            self._fit()
             self.pieces = self._fitted.pieces
+        if self.weight > HEAVY_BYTES:
+            return_freed_memory()
 
     def put(self, index: int, probability: np.ndarray) -> None:
         with self.keeping_errors():
@@ -92,6 +89,17 @@ class Job:
         for large in ("_source", "_fitted"):
             vars(self).pop(large, None)
         return self._error or result
+
+    def _fit(self) -> None:
+        if isinstance(self._source, Photo):
+            self._fitted = Fitted(self._source.pixels, self.fitting, self._source.orientation)
+            return
+        self._source = in_memory(self._source)  # The result keeps the very bytes that are decoded.
+        with opened(self._source) as image:
+            rgb, orientation = stored_rgb(image)
+        self._fitted = Fitted(rgb, self.fitting, orientation)
+        small = shrunk(self._fitted.pixels, PREVIEW_SIDE, quick=True)
+        self._preview = np.ascontiguousarray(as_shown(small, orientation))
 
     def _result(self) -> Result:
         assert isinstance(self._source, EncodedImage | Photo)

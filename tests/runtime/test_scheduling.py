@@ -89,3 +89,22 @@ def test_running_out_of_memory_is_that_images_error(micro, tmp_path):
     lines = done.stdout.splitlines()
     assert ["not enough memory" in line for line in lines] == [True, True, True, False, True], done
     assert "huge.png" in lines[0] and lines[3] == "shrink"
+
+
+PEAKS = """
+import sys
+from imlvit_deploy import Runtime
+from imlvit_deploy.commands.bench.worker import peak_memory
+with Runtime(sys.argv[1], device="cpu", threads=8) as runtime:
+    for count in (1, 4):
+        list(map(lambda result: result.fit, runtime.predict_many([sys.argv[2]] * count)))
+        print(peak_memory())
+"""
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="needs /proc")
+def test_several_large_photos_peak_near_one_alone(micro, tmp_path):
+    Image.new("RGB", (9000, 8000), "teal").save(tmp_path / "large.jpg")
+    done = python("-c", PEAKS, micro, tmp_path / "large.jpg")
+    alone, several = map(int, done.stdout.split())
+    assert several <= 1.25 * alone, done
