@@ -1,12 +1,11 @@
 """What a file's header says: its format, its pages, and the memory that decoding it takes."""
 
-from collections.abc import Iterator
-from itertools import count, islice
 from typing import IO, Any
 
 from PIL import ExifTags, Image
 
 from imlvit_deploy.errors import InputError
+from imlvit_deploy.images import tiff
 from imlvit_deploy.images.arrays import check_size
 from imlvit_deploy.system.environment import require
 
@@ -49,38 +48,21 @@ def read_header(name: str, file: IO[bytes]) -> Any:
         raise InputError(f"it is over the pixel limit for {name} ({error})") from None
 
 
-def full_pages(tiff: Any) -> Iterator[int]:
-    """Seek to each frame of a TIFF that is a page, rather than a reduced copy of one, and yield its number."""
-    for frame in count():
-        try:
-            tiff.seek(frame)
-        except EOFError:
-            return
-        if not tiff.tag_v2.get(TAG.NewSubfileType, 0) & 1:
-            yield frame
-
-
-def choose_page(image: Any, page: int | None) -> None:
-    """Go to the picture that is to be analysed, and check its size. With no `page`, there must be only one."""
-    if image.format == "TIFF":
-        is_raw = TAG.DNGVersion in image.tag_v2
-        frames = list(islice(full_pages(image), None if page is None else page + 1))
-        if is_raw or not frames:
-            raise InputError("it is a camera's raw file, of which only a preview can be read; develop it first")
-        if page is None and len(frames) > 1:
-            raise InputError(
-                f"it has {len(frames)} pages; pass each as its own image, or use `imlvit-deploy predict`, "
-                "which gives each page a result"
-            )
+def open_picture(name: str, file: IO[bytes], page: int | None) -> Any:
+    """The header of the picture that is to be analysed, with its size checked. With no `page`, there must be one."""
+    if name == "TIFF" and page:
+        file.seek(0)
+        image = tiff.open_page(file.read(), page)  # A BytesIO hands over its content without a copy.
+    elif name == "TIFF":
+        image = read_header(name, file)
+        tiff.go_to_first_page(image, must_be_alone=page is None)
     else:
-        frames = [image.tell()]
-        check_size(image.height, image.width)  # Before the frames are counted, which reads the whole file.
-        if image.format not in WITH_A_PRIMARY_IMAGE and getattr(image, "n_frames", 1) > 1:
-            raise InputError(f"it has {image.n_frames} pages or frames; save each as its own file")
-    if (page or 0) >= len(frames):
-        raise InputError(f"it has no page {page}, as its pages count from 0 to {len(frames) - 1}")
-    image.seek(frames[page or 0])
+        image = read_header(name, file)
+        tiff.check_pages(1, page)
     check_size(image.height, image.width)
+    if image.format not in ("TIFF", *WITH_A_PRIMARY_IMAGE) and getattr(image, "n_frames", 1) > 1:
+        raise InputError(f"it has {image.n_frames} pages or frames; save each as its own file")
+    return image
 
 
 def decoding_bytes(image: Any) -> int:

@@ -12,7 +12,7 @@ import numpy as np
 from PIL import Image
 
 from imlvit_deploy.errors import BackendError, InputError
-from imlvit_deploy.images import formats
+from imlvit_deploy.images import formats, tiff
 from imlvit_deploy.images.formats import SIGNATURE_BYTES, TAG
 from imlvit_deploy.images.jpeg import with_end_marker
 from imlvit_deploy.images.pixels import stored_rgb, to_array
@@ -96,9 +96,7 @@ def page_count(content: bytes) -> int:
     """The full pages of a TIFF. Anything else counts as one, even if it is unreadable: reading it will say why."""
     with suppress(Exception):
         if formats.format_of(content[:SIGNATURE_BYTES]) == "TIFF":
-            tiff = formats.read_header("TIFF", io.BytesIO(content))
-            if TAG.DNGVersion not in tiff.tag_v2:
-                return len(list(formats.full_pages(tiff))) or 1
+            return len(tiff.page_offsets(content)) or 1
     return 1
 
 
@@ -138,9 +136,7 @@ def _checked(source: ImageFile) -> Iterator[tuple[Any, IO[bytes]]]:
     with reading(name_of(source)), open_file(source) as file:
         name = formats.required_format(file.read(SIGNATURE_BYTES))
         try:
-            image = formats.read_header(name, file)
-            formats.choose_page(image, source.page if isinstance(source, EncodedImage) else None)
-            yield image, file
+            yield formats.open_picture(name, file, source.page if isinstance(source, EncodedImage) else None), file
         except (InputError, BackendError, MemoryError):
             raise
         except Exception as error:  # A damaged file can fail anywhere in a decoder.

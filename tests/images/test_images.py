@@ -112,6 +112,21 @@ def test_only_the_full_pages_of_a_tiff_are_counted(tmp_path):
     assert [page_count(other) for other in (b"", b"text", b"II*\0", animation.read_bytes())] == [1] * 4
 
 
+@pytest.mark.parametrize(
+    ("mode", "options"), [("L", {}), ("L", {"compression": "tiff_lzw"}), ("L", {"big_tiff": True}), ("I;16B", {})]
+)
+def test_reading_every_page_takes_steps_in_proportion_to_their_number(tmp_path, monkeypatch, mode, options):
+    first, *others = (Image.new(mode, (4 + page, 4), page if mode == "L" else page * 257) for page in range(60))
+    first.save(tmp_path / "a.tif", save_all=True, append_images=others, **options)
+    content = (tmp_path / "a.tif").read_bytes()
+    steps, seek = [], TiffImagePlugin.TiffImageFile._seek
+    monkeypatch.setattr(TiffImagePlugin.TiffImageFile, "_seek", lambda *given: steps.append(1) or seek(*given))
+    for page in range(page_count(content)):
+        pixels = read_photo(EncodedImage(content, "a.tif", page)).pixels
+        assert np.array_equal(pixels, np.full((4, 4 + page, 3), page))
+    assert 60 <= len(steps) <= 4 * 60
+
+
 def test_an_opened_image_keeps_its_own_mode_and_its_failures_are_named(tmp_path):
     labels = np.eye(50, dtype=np.uint16)
     content = save(tmp_path / "a.png", labels).read_bytes()

@@ -66,7 +66,7 @@ def read_input(path: str) -> bytes:
             name = formats.required_format(file.read(formats.SIGNATURE_BYTES))
             if size > MAX_FILE_BYTES:
                 raise InputError(f"it is over the limit of {MAX_FILE_BYTES // 2**30} GiB for a file")
-            formats.choose_page(formats.read_header(name, file), 0)
+            formats.open_picture(name, file, 0)
     return in_memory(path).content
 
 

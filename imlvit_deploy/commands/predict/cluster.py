@@ -16,7 +16,8 @@ from imlvit_deploy.commands.predict.analysis import Task, analyse
 from imlvit_deploy.commands.predict.lines import Line, from_json, to_json
 from imlvit_deploy.commands.predict.watchdog import ending_new_descendants
 from imlvit_deploy.errors import BackendError, BundleError, ImlVitError, InputError
-from imlvit_deploy.runtime.runtime import Runtime, check_large, open_bundle
+from imlvit_deploy.runtime.options import check_large, open_bundle
+from imlvit_deploy.runtime.runtime import Runtime
 from imlvit_deploy.system.environment import cores, require, temporary_environment
 from imlvit_deploy.system.files import digest
 
