@@ -115,6 +115,14 @@ def test_black_masks_stop_the_run_until_it_is_told(run, tmp_path):
     assert run(inverted, "--tampered", "black").report["f1"] == run(write_set(tmp_path / "usual")).report["f1"]
 
 
+def test_a_listed_name_that_is_no_file_costs_only_its_own_entry(run, tmp_path):
+    write_set(tmp_path)
+    names = ["Tp/0.png", "gone.png", "nul\0.png", "\ud800.png", "long" * 200 + ".png"]
+    (tmp_path / "list.json").write_text(json.dumps([[name, "Gt/0_gt.png"] for name in names]))
+    done = run(tmp_path / "list.json", "--csv", tmp_path / "r.csv", "--report", tmp_path / "r.html")
+    assert (done.code, done.report["counts"]) == (0, {"tampered": 1, "authentic": 0, "unreadable": 4})
+
+
 def test_min_f1_sets_the_exit_code_and_keeps_the_results(run, tmp_path):
     root = write_set(tmp_path / "set")
     f1 = run(root).report["f1"]

@@ -47,17 +47,25 @@ def add_entries(dataset: Dataset, entries: Sequence[Entry]) -> None:
         )
     base = base_folder(dataset.path, [entry.image for entry in entries])
     for entry in entries:
-        name, image = entry.image.replace("\\", "/"), locate(base, entry.image)
-        tampered = LABELS.get(entry.label.casefold())
-        said_to_have_none = entry.mask.strip().casefold() in NO_MASK
-        mask = locate(base, entry.mask) if entry.mask and not said_to_have_none else None
-        if mask and _exists(mask):
-            dataset.samples.append(Sample(name, image, mask))
-        elif tampered is False or (tampered is None and said_to_have_none):
-            dataset.samples.append(Sample(name, image, None))
-        else:
-            dataset.skipped.append(Skipped(name, "no mask", _why_no_mask(entry, mask, tampered)))
-            dataset.other_files.append(image)
+        _add_entry(dataset, base, entry)
+
+
+def _add_entry(dataset: Dataset, base: Path, entry: Entry) -> None:
+    name, image = entry.image.replace("\\", "/"), locate(base, entry.image)
+    tampered = LABELS.get(entry.label.casefold())
+    said_to_have_none = entry.mask.strip().casefold() in NO_MASK
+    mask = locate(base, entry.mask) if entry.mask and not said_to_have_none else None
+    has_mask = mask is not None and _exists(mask)
+    is_authentic = tampered is False or (tampered is None and said_to_have_none)
+
+    if not has_mask and not is_authentic:
+        dataset.skipped.append(Skipped(name, "no mask", _why_no_mask(entry, mask, tampered)))
+    elif not _exists(image):
+        dataset.skipped.append(Skipped(name, "unreadable", f"there is no file at {image}"))
+    else:
+        dataset.samples.append(Sample(name, image, mask if has_mask else None))
+        return
+    dataset.other_files += [file for file in (image, mask) if file and _exists(file)]
 
 
 def _masks_come_first(entries: Sequence[Entry]) -> bool:
