@@ -17,7 +17,7 @@ def doctor() -> None:
 
     started = list(backends())
     for header, findings in (
-        (("Back end, in the order auto tries", "Usable", ""), started),
+        (("Back end, best first", "Usable", ""), started),
         (("Optional part", "Present", ""), extras()),
     ):
         say()
