@@ -3,25 +3,39 @@
 from pathlib import Path
 from typing import Any
 
+from imlvit_deploy.bundle.precisions import Precision
 from imlvit_deploy.commands.bench.run import machine
-from imlvit_deploy.model.config import ModelConfig, Precision
+from imlvit_deploy.model.config import ModelConfig
 from imlvit_deploy.system.files import write_json
 
 RESULTS = Path(__file__).parent / "results"
 DOCS = Path(__file__).parent.parent / "docs"
+KEPT = Path(__file__).parent.parent / "engines" / ".benchmarks"
 SMALL_MODEL = ModelConfig(canvas=128, width=48, channels=16)
 """Quick enough for ten thousand calls on a CPU, and for everything around the model to show."""
 
 
-def standin_bundle(
-    folder: Path, config: ModelConfig | None = None, precision: Precision = "fp16", batch: int = 1
-) -> Path:
-    """Speed does not depend on the weights' values."""
+def kept_bundle(weights: str = "standin", precision: Precision = "fp16", batch: int = 1) -> Path:
+    """A full-size bundle, exported once for all the benchmarks. Delete its folder after changing the exporter."""
+    folder = KEPT / f"{weights}-{precision}-b{batch}"
+    if not folder.exists():
+        from benchmarks.encoders import centred
+        from benchmarks.photos import CALIBRATION
+        from imlvit_deploy.export.writer import export
+        from imlvit_deploy.model.reference.sources import resolve
+
+        print(f"Exporting {folder.name}", flush=True)
+        checkpoint = resolve("standin") if weights == "standin" else centred(weights)
+        export(checkpoint, folder, precision, batch, calibration=CALIBRATION if precision == "int8" else ())
+    return folder
+
+
+def standin_bundle(folder: Path, config: ModelConfig) -> Path:
     from imlvit_deploy.export.writer import export
     from imlvit_deploy.model.reference.checkpoint import Checkpoint
     from imlvit_deploy.model.reference.sources import standin
 
-    export(Checkpoint(standin(config or ModelConfig()), "standin", standin=True), folder, precision, batch)
+    export(Checkpoint(standin(config), "standin", standin=True), folder)
     return folder
 
 

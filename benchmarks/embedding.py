@@ -12,13 +12,14 @@ from typing import Any
 
 import psutil
 
-from benchmarks import SMALL_MODEL, record, standin_bundle
+from benchmarks import SMALL_MODEL, kept_bundle, record, standin_bundle
 from benchmarks.peers import SIZES
 from imlvit_deploy import Runtime
 from imlvit_deploy.backends import select
+from imlvit_deploy.commands.bench.process import RunnerProcess, free_gpu_memory
 from imlvit_deploy.commands.bench.runners import RuntimeRunner
-from imlvit_deploy.commands.bench.worker import Worker, free_gpu_memory
-from imlvit_deploy.commands.doctor import backends
+from imlvit_deploy.images.overlay import encode
+from imlvit_deploy.images.read import EncodedImage
 from imlvit_deploy.images.synthetic import synthetic_photo
 
 CALLS = 10_000
@@ -34,13 +35,13 @@ def process_seconds(*arguments: str) -> float:
 
 
 def around_the_back_end(bundle: Path, backend: str, runs: int) -> dict[str, Any]:
-    """On a CPU the back end's call is the library's own; on a GPU it is the session's, copies included."""
+    """On a CPU the back end's call is that of the stages; on a GPU it is the session's, copies included."""
     runner = RuntimeRunner(bundle, backend)
     figures = {}
-    for size in SIZES:
+    for size in SIZES[runner.device.partition(":")[0]]:
         image, inside = synthetic_photo(*size, seed=0), []
         session = runner.session([image])
-        method = "infer" if runner.device == "cpu" else "run"
+        method = "compute" if runner.device == "cpu" else "run"
         call = getattr(session, method)
 
         def timed(argument: Any, call: Any = call, inside: list[float] = inside) -> Any:
@@ -52,8 +53,8 @@ def around_the_back_end(bundle: Path, backend: str, runs: int) -> dict[str, Any]
         setattr(session, method, timed)
         host = [runner.latency([image]) - inside[-1] for _ in range(1 + runs)][1:]
         setattr(session, method, call)
-        compute = statistics.median(session.time_compute() for _ in range(runs))
-        share = runner.throughput(image, runs) * compute
+        compute = statistics.median(session.time_steps([image]).compute for _ in range(runs))
+        share = runner.throughput([EncodedImage(encode(image, ".png"), "a photo")], runs) * compute
         figures[str(size)] = {"host_ms": 1000 * statistics.median(host), "predict_many_share_of_compute_rate": share}
     return figures
 
@@ -79,15 +80,15 @@ def main() -> None:
         "import_seconds": process_seconds("-c", "from imlvit_deploy import Runtime"),
         "help_seconds": process_seconds("-m", "imlvit_deploy", "--help"),
     }
-    allowed = [choice.name for choice in select("auto", device)[0]]
+    backend = next(choice.name for choice in select("auto", device)[0] if not choice.unavailable())
     with tempfile.TemporaryDirectory() as scratch:
-        full = standin_bundle(Path(scratch, "full"))
+        full = kept_bundle("sam" if device == "cpu" else "standin")
         soaked = full if device == "cuda" else standin_bundle(Path(scratch, "small"), SMALL_MODEL)
-        for name in [finding.subject for finding in backends() if finding.usable and finding.subject in allowed]:
-            with closing(Worker(name)) as worker:
-                figures[name] = worker.run(around_the_back_end, full, name, 500 if device == "cuda" else 5)
-            with closing(Worker(name)) as worker:
-                figures[name]["soak"] = worker.run(soak, soaked, name)
+        with closing(RunnerProcess(backend)) as process:
+            figures[backend] = process.run(around_the_back_end, full, backend, 500 if device == "cuda" else 5)
+        record(f"embedding-{device}", figures)
+        with closing(RunnerProcess(backend)) as process:
+            figures[backend]["soak"] = process.run(soak, soaked, backend)
     print(figures)
     record(f"embedding-{device}", figures)
 

@@ -27,7 +27,7 @@ FOLDERS = {
 THREADS = "8"  # As many decoders as the runtime ever starts.
 REPORT_PEAK = """
 import atexit, sys
-from imlvit_deploy.commands.bench.worker import peak_memory
+from imlvit_deploy.commands.bench.process import peak_memory
 atexit.register(lambda: print(peak_memory()))
 """
 LIBRARY = """

@@ -2,37 +2,49 @@
 
 import os
 import time
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+from msgspec.structs import replace
 
-from imlvit_deploy.backends import select
+from benchmarks import KEPT
+from imlvit_deploy.backends import named
+from imlvit_deploy.backends.openvino import import_openvino
 from imlvit_deploy.bundle.folder import Bundle
-from imlvit_deploy.bundle.manifest import INPUT, MANIFEST, OUTPUT, PROBES, REFERENCE, WEIGHTS, Graph
+from imlvit_deploy.bundle.manifest import INPUT, MANIFEST, MODEL, OUTPUT, Graph, Port, Stage
+from imlvit_deploy.bundle.precisions import PRECISIONS
 from imlvit_deploy.commands.bench.runners import Images, Runner
-from imlvit_deploy.system.files import sha256, write_json
+from imlvit_deploy.system.files import sha256
 
 PRODUCT_SIDE = {"cpu": 4096, "cuda": 8192}
 
 
-def plain_model(bundle: Bundle, precision: str) -> Any:
+def plain_model(bundle: Bundle, precision: str, with_sdpa: bool = False) -> Any:
     """The reference with the deploy graph's contract, so that both do the same work from array to mask."""
     import torch
 
-    from imlvit_deploy.model.deploy.layers import DTYPES
+    from imlvit_deploy.model.deploy.attention import sdpa
     from imlvit_deploy.runtime.reference import load_reference
 
     class Plain(torch.nn.Module):
         def __init__(self) -> None:
             super().__init__()
-            self.model = load_reference(bundle).to(DTYPES[precision])
+            self.model = load_reference(bundle).to(torch_type(precision))
 
         def forward(self, images: torch.Tensor) -> torch.Tensor:
             return self.model(self.model.prepare(images.float()))[:, 0].float().sigmoid()
 
-    return Plain().eval()
+    plain = Plain().eval()
+    for block in plain.model.encoder_net.blocks if with_sdpa else ():  # The position terms become SDPA's mask.
+        block.attn.attend = lambda q, k, v, rows, columns: sdpa(q, k, v, rows[..., 0], columns[..., 0, :])
+    return plain
+
+
+def torch_type(precision: str) -> Any:
+    import torch
+
+    return getattr(torch, PRECISIONS[precision].type_of("encoder_net.blocks.0.mlp.fc1"))
 
 
 class TorchRunner(Runner):
@@ -40,15 +52,11 @@ class TorchRunner(Runner):
         os.environ["THP_MEM_ALLOC_ENABLE"] = "1"  # Huge pages: the scores are allocated again in every block.
         import torch
 
-        from imlvit_deploy.model.deploy.attention import sdpa
-        from imlvit_deploy.model.reference.encoder import Attention
-
         self.torch, self.precision, self.device = torch, precision, device
         torch.backends.cudnn.benchmark, torch.backends.cudnn.allow_tf32 = True, False
-        self.model = plain_model(Bundle(bundle), precision).to(device)
+        self.model = plain_model(Bundle(bundle), precision, with_sdpa=compiled).to(device)
         self.side = self.model.model.config.canvas
         if compiled:
-            Attention.attend = lambda _, q, k, v, rows, columns: sdpa(q, k, v, rows[..., 0], columns[..., 0, :])
             self.model = torch.compile(self.model, mode="max-autotune", dynamic=False)  # Includes CUDA graphs.
 
     def predict(self, images: Images) -> list[np.ndarray]:
@@ -59,57 +67,67 @@ class TorchRunner(Runner):
             return list(self.model(canvas)[:, :height, :width].cpu().numpy())
 
 
-def export_as_it_is(bundle: Bundle, folder: Path, precision: Any, batches: list[int]) -> Path:
+def export_plain(bundle: Bundle, precision: Any, batch: int, with_sdpa: bool) -> Path:
     """The plain model's ONNX, laid out as a bundle so that it gets our pinned buffers and CUDA graphs too."""
+    folder = KEPT / f"{'sdpa' if with_sdpa else 'plain'}-{bundle.manifest.name.partition('-')[0]}-{precision}-b{batch}"
+    if (folder / MANIFEST).exists():
+        return folder
     import torch
 
-    folder.mkdir()
-    side, graphs = bundle.manifest.config.canvas, []
-    for batch in batches:
-        graphs.append(Graph(side, side, batch, precision, "hybrid", f"plain-b{batch}.onnx"))
-        example = (torch.zeros(batch, side, side, 3, dtype=torch.uint8),)
-        names = {"input_names": [INPUT], "output_names": [OUTPUT], "opset_version": 22 if precision == "bf16" else 20}
-        torch.onnx.export(
-            plain_model(bundle, precision),
-            example,
-            folder / graphs[-1].file,
-            external_data=False,
-            verbose=False,
-            **names,
-        )
-    for name in (REFERENCE, WEIGHTS, PROBES):
-        (folder / name).touch()
-    files = {path.name: sha256(path) for path in folder.iterdir()}
-    write_json(folder / MANIFEST, replace(bundle.manifest, graphs=graphs, files=files).to_json())
+    folder.mkdir(exist_ok=True)
+    shape = (batch, *bundle.sizes[-1])
+    torch.onnx.export(
+        plain_model(bundle, precision, with_sdpa),
+        (torch.zeros(*shape, 3, dtype=torch.uint8),),
+        folder / MODEL,
+        input_names=[INPUT],
+        output_names=[OUTPUT],
+        opset_version=22 if precision == "bf16" else 20,
+        external_data=False,
+        verbose=False,
+    )
+    files = {MODEL: sha256(folder / MODEL)}
+    stage = Stage(MODEL, files[MODEL], (Port(INPUT, "uint8", (*shape, 3)),), (Port(OUTPUT, "float32", shape),), ())
+    graphs = [Graph(*bundle.sizes[-1], batch, precision, "plain", precision, (stage,))]
+    manifest = replace(bundle.manifest, graphs=graphs, files=files, standalone=None, kernels=[])
+    (folder / MANIFEST).write_bytes(manifest.to_bytes())
     return folder
 
 
-class AsItIsRunner(Runner):
-    def __init__(self, folder: Path, backend: str, device: str) -> None:
-        self.bundle, self.device = Bundle(folder), device
-        self.backend = select(backend, device)[0][0].open()
-        self.precision = self.backend.precision(self.bundle)
-        self.sessions: dict[int, Any] = {}
+class PlainRunner(Runner):
+    """With the settings that our own graphs get in that back end."""
 
-    def load(self, images: Images) -> None:
-        if len(images) not in self.sessions:
-            graph = next(graph for graph in self.bundle.manifest.graphs if graph.batch == len(images))
-            self.sessions[len(images)] = self.backend.load(self.bundle, graph)
+    def __init__(self, folder: Path, backend: str) -> None:
+        bundle, opened = Bundle(folder), named(backend).open()
+        (graph,) = bundle.manifest.graphs
+        self.precision, self.device, self.session = graph.precision, opened.device, opened.load(bundle, graph)
 
     def predict(self, images: Images) -> list[np.ndarray]:
-        self.load(images)
-        return self.sessions[len(images)].run(images)
+        return self.session.run(images)
+
+
+class OpenVinoDefaultsRunner(Runner):
+    """With no settings at all. OpenVINO then rounds everything to bf16 on a CPU that has it."""
+
+    device = "cpu"
+
+    def __init__(self, folder: Path) -> None:
+        self.model = import_openvino().Core().compile_model(folder / MODEL, "CPU")
+        self.precision = self.model.get_property("INFERENCE_PRECISION_HINT").get_type_name()
+
+    def predict(self, images: Images) -> list[np.ndarray]:
+        ((height, width, _),), canvas = [image.shape for image in images], np.zeros(self.model.input().shape, np.uint8)
+        canvas[0, :height, :width] = images[0]
+        return [self.model(canvas, share_inputs=True, share_outputs=True)[0][0, :height, :width].copy()]
 
 
 def product_rate(precision: str, device: str) -> float:
     """The best FLOP/s of a large matrix product: in torch's BLAS, in a 1x1 convolution, or in ONNX Runtime."""
     import torch
 
-    from imlvit_deploy.model.deploy.layers import DTYPES
-
     side = PRODUCT_SIDE[device]
     torch.backends.cudnn.allow_tf32 = False
-    a, b = torch.randn(2, side, side).to(device, DTYPES[precision])
+    a, b = torch.randn(2, side, side).to(device, torch_type(precision))
     pixels, filters = a.view(1, 64, -1, side).permute(0, 3, 1, 2), b[:, :, None, None]
     products = [lambda: a @ b, lambda: torch.nn.functional.conv2d(pixels, filters)]
     if (device, precision) == ("cpu", "fp32"):
@@ -137,21 +155,3 @@ def _onnx_product(a: np.ndarray, b: np.ndarray) -> Any:
     model = helper.make_model(graph, ir_version=10, opset_imports=[helper.make_opsetid("", 20)])
     session = import_onnxruntime().InferenceSession(model.SerializeToString(), providers=[CPU])
     return lambda: session.run(None, {"a": a})
-
-
-def counted_flops(bundle: Bundle) -> dict[str, int]:
-    """The products' work for one image, in the plain model and in each graph. Folding's extra work is not counted."""
-    import torch
-    from torch.utils.flop_counter import FlopCounterMode
-
-    from imlvit_deploy.model.deploy.model import DeployModel
-
-    plain = plain_model(bundle, "fp32")
-    deploy = DeployModel(plain.model).to("meta")
-    models = {"plain": (plain.to("meta"), bundle.sizes[-1])} | {str(size): (deploy, size) for size in bundle.sizes}
-    counts = {}
-    for name, (model, size) in models.items():
-        with FlopCounterMode(display=False) as counter:
-            model(torch.zeros(1, *size, 3, dtype=torch.uint8, device="meta"))
-        counts[name] = counter.get_total_flops()
-    return counts

@@ -9,19 +9,19 @@ from pathlib import Path
 
 from PIL import Image
 
-from benchmarks import SMALL_MODEL, record, standin_bundle
+from benchmarks import SMALL_MODEL, kept_bundle, record, standin_bundle
 from imlvit_deploy import Runtime
 from imlvit_deploy.images.fit import resized
 from imlvit_deploy.images.synthetic import synthetic_photo
 
 COMMAND = """
 import atexit
-from imlvit_deploy.commands.bench.worker import peak_memory
+from imlvit_deploy.commands.bench.process import peak_memory
 from imlvit_deploy.cli import main
 atexit.register(lambda: print(peak_memory()))
 main()
 """
-PHOTOS = 16
+PHOTOS = 8
 
 
 def photos(folder: Path, count: int, height: int, width: int) -> Path:
@@ -62,7 +62,7 @@ def main() -> None:
     figures: dict[str, object] = {}
     with tempfile.TemporaryDirectory() as scratch:
         root = Path(scratch)
-        small, full = standin_bundle(root / "small", SMALL_MODEL), standin_bundle(root / "full")
+        small, full = standin_bundle(root / "small", SMALL_MODEL), kept_bundle("sam")
         for bundle in (small, full):
             with Runtime(bundle, allow_standin=True) as runtime:
                 runtime.warm_up()
@@ -79,10 +79,6 @@ def main() -> None:
                 "seconds_for_inference_alone": inference_alone(full, min(height, 683), min(width, 1024)),
             }
         figures["6000x4000 with every output"] = predict(full, root / "one6000", "--overlay", "--probabilities")
-        figures["6000x4000 in tiles"] = predict(full, root / "one6000", "--large", "tile")
-        # With the small model, so that the photos' memory is all there is to see.
-        huge = photos(root / "huge", 4, 12240, 16320)
-        figures["16320x12240"] = {"one_photo": predict(small, huge / "0.jpg"), "four_photos": predict(small, huge)}
     for name, value in figures.items():
         print(name, value)
     record("scale", figures)

@@ -7,6 +7,7 @@ photo without it. The model learns that trace, and would find nothing in real ph
 import argparse
 import tempfile
 import time
+from itertools import product
 from pathlib import Path
 from typing import Any
 
@@ -17,11 +18,8 @@ from msgspec import to_builtins
 
 from benchmarks import DOCS, record
 from imlvit_deploy import Runtime
-from imlvit_deploy.bundle.manifest import MODEL
 from imlvit_deploy.commands.evaluate.data.sources import read_datasets
-from imlvit_deploy.commands.evaluate.metrics import score, totals
 from imlvit_deploy.commands.evaluate.run import evaluate
-from imlvit_deploy.export.rounding import Rounded
 from imlvit_deploy.export.writer import export
 from imlvit_deploy.images.overlay import encode, side_by_side
 from imlvit_deploy.images.synthetic import synthetic_photo
@@ -36,6 +34,7 @@ CONFIG = ModelConfig(canvas=224, width=96, channels=32)
 SIDE = CONFIG.canvas
 TRACE = np.tile(np.array([[[4, -4, 0], [-4, 4, -4]], [[0, 4, 4], [0, -4, 0]]]), (SIDE // 2, SIDE // 2, 1))
 BATCH = 8
+METRICS = ("f1", "iou", "edge_f1")
 FRESH_SEEDS = 10**6  # Training never gets this far.
 TAMPERED, AUTHENTIC = 200, 50
 
@@ -93,26 +92,32 @@ def main() -> None:
     fresh = [splice(FRESH_SEEDS + index, index < TAMPERED) for index in range(TAMPERED + AUTHENTIC)]
     with tempfile.TemporaryDirectory() as scratch:
         folder = Path(scratch)
-        export(Checkpoint(model, "splices"), folder / "bundle", "fp16", feed="pad")
+        export(Checkpoint(model, "splices"), folder / "fp16", "fp16")
+        calibration = [folder / f"calibration/{seed}.png" for seed in range(8)]
+        for seed, path in enumerate(calibration):
+            write_atomically(path, encode(splice(seed)[0], ".png"))
+        int8 = export(Checkpoint(model, "splices"), folder / "int8", "int8", calibration=calibration)
         for index, (image, truth) in enumerate(fresh):
-            write_atomically(folder / f"Tp/{index}.png", encode(image, ".png"))
-            write_atomically(folder / f"Gt/{index}_gt.png", encode(truth * np.uint8(255), ".png"))
-        with Runtime(folder / "bundle") as runtime:
-            (dataset,) = read_datasets([folder])
-            report = to_builtins(evaluate(runtime, dataset, reference=Reference(runtime.bundle)).evaluation)
-            image, truth = fresh[0]
-            heat = runtime.predict(image).overlay()
-        graph = Rounded(folder / "bundle" / MODEL)
-        rounded = to_builtins(totals([score(graph.run(image), truth) for image, truth in fresh]))
+            write_atomically(folder / f"set/Tp/{index}.png", encode(image, ".png"))
+            write_atomically(folder / f"set/Gt/{index}_gt.png", encode(truth * np.uint8(255), ".png"))
+        (dataset,) = read_datasets([folder / "set"])
+        figures = {}
+        for precision, backend in product(("fp16", "int8"), ("openvino", "emulated")):
+            with Runtime(folder / precision, backend) as runtime:
+                reference = None if figures else Reference(runtime.bundle)
+                report = to_builtins(evaluate(runtime, dataset, reference=reference).evaluation)
+                if reference:
+                    figures["reference"] = {key: report["reference"][key] for key in METRICS}
+                    heat = runtime.predict(fresh[0][0]).overlay()
+                figures[f"{precision}, {backend}"] = {key: report[key] for key in (*METRICS, "precision")}
+    image, truth = fresh[0]
     panels = {"Generated splice": image, "Truth": np.dstack([truth * np.uint8(255)] * 3), "Tiny demo model": heat}
     write_atomically(DOCS / "splice.jpg", encode(side_by_side(panels), ".jpg"))
-    deployed = {key: report[key] for key in (*rounded, "backend", "precision", "counts")}
-    figures = {"reference": report["reference"], "deployed": deployed, "fp16_rounding": rounded}
-    record("splices", origin | figures)
-    f1 = {name: scores["f1"] for name, scores in figures.items()}
-    print(f1)
-    if f1["reference"] <= 0.8 or max(f1.values()) - min(f1.values()) > 0.002:
-        raise SystemExit("The F1 must be above 0.8, and deployment may change it by at most 0.002.")
+    record("splices", origin | figures | {"int8_given_back": int8.given_back})
+    print(figures)
+    for name, scores in figures.items():
+        if abs(scores["f1"] - figures["reference"]["f1"]) > (0.005 if "int8" in name else 0.002) or scores["f1"] <= 0.8:
+            raise SystemExit(f"{name} moves the F1 too far, or it is not above 0.8.")
 
 
 if __name__ == "__main__":

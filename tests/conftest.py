@@ -1,12 +1,14 @@
 import os
 import shutil
 import sys
+from dataclasses import replace
 from types import SimpleNamespace
 
 import pytest
 from hypothesis import HealthCheck, settings
 
 from imlvit_deploy import Runtime
+from imlvit_deploy.bundle.precisions import PRECISIONS
 from imlvit_deploy.cli import main
 from imlvit_deploy.export.writer import export
 from imlvit_deploy.model.reference.checkpoint import Checkpoint
@@ -16,6 +18,9 @@ settings.register_profile(
     "seeded", derandomize=True, database=None, deadline=None, max_examples=25, suppress_health_check=list(HealthCheck)
 )
 settings.load_profile("seeded")
+# The tests' fp16 bundles compute in fp32 on every CPU, unless a test asks for the `ladder`.
+FP16 = PRECISIONS["fp16"]
+PRECISIONS["fp16"] = replace(FP16, cpu_ladder=("fp32",))
 os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))
 
 
@@ -31,6 +36,18 @@ def private_cache(monkeypatch, tmp_path_factory):
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path_factory.mktemp("cache")))
 
 
+@pytest.fixture
+def ladder(monkeypatch):
+    monkeypatch.setitem(PRECISIONS, "fp16", FP16)
+
+
+@pytest.fixture
+def format1(tmp_path):
+    """A bundle that the first release wrote: fp16, batch 2, of `standin(ModelConfig(64, 12, 4))`."""
+    shutil.unpack_archive(ROOT / "tests/frozen/format1.tar.xz", tmp_path, filter="data")
+    return tmp_path / "format1"
+
+
 def exported(factory, checkpoint, **options):
     path = factory.mktemp("bundles") / checkpoint.name
     export(checkpoint, path, **options)
@@ -39,7 +56,7 @@ def exported(factory, checkpoint, **options):
 
 @pytest.fixture(scope="session")
 def tiny(tmp_path_factory):
-    """The oracle's tiny-bn: three graph sizes, fp16, batch 2."""
+    """The oracle's tiny-bn: five graph sizes, fp16, batch 2."""
     return exported(tmp_path_factory, Checkpoint(oracle_model("tiny-bn"), "tiny"), batch=2)
 
 

@@ -1,12 +1,16 @@
 """A stand-in for the GPU, under the real `cuda-bindings` and `tensorrt-rtx` modules.
 
 Device memory is host memory with checked bounds. A stream runs nothing until something waits for it, so a missing
-event or synchronisation gives a wrong result. Engines are really built; running one runs the ONNX graph it names.
+event or synchronisation gives a wrong result. Engines are really built; running one runs the ONNX stage it names.
+The channel swap runs from its own PTX. The attention kernel runs in Triton's interpreter where that is switched on, and
+is otherwise plain attention on the launch's own arguments.
 """
 
 import ctypes
 import itertools
-import re
+import json
+import os
+import signal
 import threading
 from collections import Counter, defaultdict
 from contextlib import suppress
@@ -15,17 +19,24 @@ from types import SimpleNamespace
 
 import numpy as np
 import tensorrt_rtx
+import torch
 from cuda.bindings import driver
 
-from imlvit_deploy.backends.onnxruntime import CPU, import_onnxruntime, session_options
+from imlvit_deploy.backends.emulated import plain_attention
+from imlvit_deploy.backends.interpreter import Interpreter
+from imlvit_deploy.bundle.folder import read_manifest
+from imlvit_deploy.model.deploy.attention import Core
+from tests import fake_ptx
 
 RESULT = driver.CUresult
 ATTRIBUTE = driver.CUpointer_attribute
 PRIMARY, LEGACY = 100, 1
-NEEDS_NO_CONTEXT = ("cuInit", "cuDevice", "cuDriver", "cuCtxGet", "cuCtxPush", "cuCtxSynchronize")
+NEEDS_NO_CONTEXT = ("cuInit", "cuDevice", "cuDriver", "cuCtxGet", "cuCtxPush")
 REAL = dict(vars(driver))
 REAL_TENSORRT = SimpleNamespace(**vars(tensorrt_rtx))
 _accepted = set()
+SETTINGS = "FAKE_GPU"
+"""The variable through which a child process gets a fake GPU like its parent's."""
 
 
 class Refused(Exception):
@@ -60,7 +71,15 @@ class FakeGpu:
         """A function's name, and the code that its next call returns."""
         self.broken = False
         self.graph_folders = []
-        self.wrong_forms, self.milliseconds = set(), {}
+        self.wrong_forms, self.milliseconds = [], {}
+        self.faulting_forms, self.crashing_forms = [], []
+        self.capability, self.driver_version = 89, 13000
+        self.compute_mode = 3
+        """Exclusive, so that graphs are tried in this process, which is quicker. See `allow_children`."""
+        self.spoiled_captures = 0
+        self.refuses_cubins = False
+        self.compiled_kernels = 0
+        self.interprets, self.interpreted_sides = False, set()
         self.clock = 0.0
 
     @property
@@ -84,7 +103,7 @@ class FakeGpu:
                         raise Refused(RESULT.CUDA_ERROR_INVALID_CONTEXT)
                     value = getattr(self, name)(*arguments)
                 except Refused as refusal:
-                    return (refusal.args[0],) if name == "cuInit" else (refusal.args[0], None)
+                    return (refusal.args[0],) if name in ("cuInit", "cuStreamQuery") else (refusal.args[0], None)
                 return (RESULT.CUDA_SUCCESS,) if value is None else (RESULT.CUDA_SUCCESS, value)
 
         return call
@@ -95,13 +114,14 @@ class FakeGpu:
         return handle
 
     def destroy(self, handle):
-        del self.live[handle]
+        del self.live[int(handle)]
 
     def stream(self, handle):
-        return self.default_stream if handle == LEGACY else self.live[handle]
+        return self.default_stream if handle == LEGACY else self.live[int(handle)]
 
     def allocate(self, size, gpu=0, context=PRIMARY, host=False):
-        memory = np.full(size, 0xAB, np.uint8)
+        memory = np.full(size + 256, 0xAB, np.uint8)
+        memory = memory[-memory.ctypes.data % 256 :][:size]
         self.blocks[memory.ctypes.data] = SimpleNamespace(memory=memory, gpu=gpu, context=context, host=host)
         return memory.ctypes.data
 
@@ -126,14 +146,19 @@ class FakeGpu:
         return np.lib.stride_tricks.as_strided(flat, (height, width), (pitch, 1))
 
     def transfer(self, direction, target, source, size, stream):
-        host = source if direction == "up" else target
-        assert self.block(host).host, "an asynchronous copy needs pinned memory"
         self.copied[direction] += size
-        self.stream(stream).add(lambda: np.copyto(self.view(target, size), self.view(source, size)))
+        if isinstance(source, bytes):  # Pageable memory is staged before the call returns.
+            content = np.frombuffer(source, np.uint8)
+            self.stream(stream).add(lambda: np.copyto(self.view(target, size), content))
+        else:
+            self.stream(stream).add(lambda: np.copyto(self.rows(target, size, 1, size), self.view(source, size)))
+
+    def tensor(self, address, dtype, shape):
+        assert address % 256 == 0, "misaligned"
+        dtype = getattr(torch, dtype)
+        return torch.from_numpy(self.view(address, int(np.prod(shape)) * dtype.itemsize)).view(dtype).reshape(shape)
 
     def cuInit(self, flags): ...
-
-    def cuCtxSynchronize(self): ...
 
     def cuCtxGetCurrent(self):
         return driver.CUcontext(self.stack[-1] if self.stack else 0)
@@ -157,10 +182,11 @@ class FakeGpu:
         return b"Fake GPU".ljust(length, b"\0")
 
     def cuDeviceGetAttribute(self, attribute, device):
-        return 8 if attribute.name.endswith("MAJOR") else 9
+        major, minor = divmod(self.capability, 10)
+        return {"MAJOR": major, "MINOR": minor, "MODE": self.compute_mode}[attribute.name.rpartition("_")[2]]
 
     def cuDriverGetVersion(self):
-        return 13000
+        return self.driver_version
 
     def cuDevicePrimaryCtxRetain(self, device):
         return driver.CUcontext(PRIMARY + int(device))
@@ -193,8 +219,10 @@ class FakeGpu:
     def cuStreamSynchronize(self, stream):
         self.stream(stream).run()
 
+    def cuStreamQuery(self, stream): ...
+
     def cuEventCreate(self, flags):
-        return driver.CUevent(self.new(SimpleNamespace()))
+        return driver.CUevent(self.new(SimpleNamespace(flags=flags)))
 
     def cuEventRecord(self, event, stream):
         event, stream = self.live[event], self.stream(stream)
@@ -206,6 +234,7 @@ class FakeGpu:
         self.stream(stream).add(lambda: source.run(until))
 
     def cuEventSynchronize(self, event):
+        assert self.live[event].flags & 1, "a thread would spin"
         source, until = self.live[event].place
         source.run(until)
 
@@ -228,22 +257,71 @@ class FakeGpu:
         self.stream(stream).add(lambda: self.view(address, size).fill(value))
 
     def cuModuleLoadData(self, image):
-        return driver.CUmodule(self.new(image))
+        if self.refuses_cubins and image.startswith(b"\x7fELF"):
+            raise Refused(RESULT.CUDA_ERROR_INVALID_IMAGE)
+        return driver.CUmodule(self.new(SimpleNamespace(code=image, shared_limit=48 * 1024)))
 
     def cuModuleGetFunction(self, module, name):
-        assert b".entry " + name in self.live[module]
-        return driver.CUfunction(1)
+        assert name + (b"\0" if self.live[module].code.startswith(b"\x7fELF") else b"(") in self.live[module].code
+        return driver.CUfunction(module)
 
-    def cuLaunchKernel(self, kernel, blocks, y, z, threads, block_y, block_z, shared, stream, arguments, extra):
-        address, count = arguments[0]
-        pixels = self.view(address, 3 * min(count, blocks * threads)).reshape(-1, 3)
-        self.stream(stream).add(lambda: np.copyto(pixels, pixels[:, ::-1].copy()))
+    def cuFuncSetAttribute(self, function, attribute, value):
+        self.live[int(function)].shared_limit = value
+
+    def cuLaunchKernel(self, function, x, y, z, threads, block_y, block_z, shared, stream, arguments, extra):
+        module, (values, types) = self.live[int(function)], arguments
+        if b".entry swap" in module.code:
+            ptx = module.code.decode()
+
+            def memory(addresses):
+                return self.view(addresses.min(), np.ptp(addresses) + 1)
+
+            self.stream(stream).add(lambda: fake_ptx.run(ptx, values, x, threads, memory))
+        else:
+            folder, manifest, kernel = next(
+                (folder, manifest, kernel)
+                for folder, manifest in self.manifests()
+                for kernel in manifest.kernels
+                if Path(folder, kernel.file).read_bytes() == module.code[:-1]
+            )
+            assert (threads, shared) == (kernel.threads, kernel.shared_bytes) and shared <= module.shared_limit
+            ptx = Path(folder, f"attention-{kernel.side}-sm80.ptx").read_text()
+            self.stream(stream).add(lambda: self.attention(manifest, kernel, (x, y, z), values))
+        assert [8 * ctypes.sizeof(kind) for kind in types] == [bits for _, bits in fake_ptx.parameters(ptx)]
+
+    def attention(self, manifest, kernel, blocks, values):
+        qkv, tables, scratch, output, height, width, *queries = values[:8]
+        side, channels = kernel.side, manifest.config.width
+        dtype = "bfloat16" if manifest.precision == "bf16" else "float16"
+        batch = blocks[2] // (-(-height // side) * -(-width // side))
+        qkv = self.tensor(qkv, dtype, (batch, height, width, 3 * channels))
+        tables = self.tensor(tables, dtype, (2, 2 * side - 1, channels // 12))
+        scratch = self.tensor(scratch, dtype, (*blocks, side, kernel.query_tile))
+        output = self.tensor(output, dtype, (batch, *queries, channels))
+        output.fill_(torch.nan), scratch.fill_(torch.nan)  # So that an overlap with an input shows.
+        if self.interprets:
+            from imlvit_deploy.model.deploy.kernel import attention, settings
+
+            constants, _ = settings(side, channels // 12, 2)
+            if side in self.interpreted_sides:  # The interpreter is slow for each program, so later launches get fewer.
+                constants["QUERY_TILE"] *= 2 ** (blocks[0] - 1).bit_length()
+                blocks = (1, *blocks[1:])
+                scratch = scratch.new_empty(*blocks, side, constants["QUERY_TILE"])
+            self.interpreted_sides.add(side)
+            attention[blocks](qkv, tables, scratch, output, *values[4:8], **constants)
+        else:
+            output.copy_(
+                plain_attention(qkv.flatten(0, 2), Core(*tables), (height, width), tuple(queries)).view_as(output)
+            )
 
     def cuStreamBeginCapture(self, stream, mode):
         self.stream(stream).capture = []
 
     def cuStreamEndCapture(self, stream):
         steps, self.stream(stream).capture = self.stream(stream).capture, None
+        if self.spoiled_captures:
+            self.spoiled_captures -= 1
+            raise Refused(RESULT.CUDA_ERROR_STREAM_CAPTURE_INVALIDATED)
         return driver.CUgraph(self.new(steps))
 
     def cuGraphInstantiate(self, graph, flags):
@@ -253,27 +331,48 @@ class FakeGpu:
         for step in self.live[graph]:
             self.stream(stream).add(step)
 
-    def network(self, path):
-        """What queues one run of an ONNX graph on a stream."""
-        session = import_onnxruntime().InferenceSession(path, session_options(), [CPU])
-        shape = session.get_inputs()[0].shape
-        form = "hybrid" if path.stem == "model" else path.stem.rpartition("-")[2]
-        seen = {}
+    def manifests(self):
+        return [(folder, read_manifest(Path(folder))) for folder in self.graph_folders]
 
-        def step(image, output):
-            pixels = self.view(image, int(np.prod(shape)))
-            if pixels.tobytes() not in seen:  # Timing runs repeat one input.
-                seen.clear()
-                seen[pixels.tobytes()] = session.run(None, {"image": pixels.reshape(shape)})[0]
-            result = seen[pixels.tobytes()] * np.float32(0.5 if form in self.wrong_forms else 1)
-            self.view(output, result.nbytes).view(np.float32)[:] = result.ravel()
-            self.clock += self.milliseconds.get(form, 5)
+    def network(self, is_this_file):
+        """What queues one run of an ONNX stage on a stream. A form's faults and its time show in its last stage."""
+        folder, graph, stage = next(
+            (folder, graph, stage)
+            for folder, manifest in self.manifests()
+            for graph in filter(None, [*manifest.graphs, manifest.standalone])
+            for stage in graph.stages
+            if is_this_file(Path(folder, stage.file))
+        )
+        interpreter, form = Interpreter(Path(folder, stage.file)), graph.form if stage == graph.steps[-1] else None
 
-        def queue(image, output, stream):
+        def step(addresses, scratch):
+            if form in self.crashing_forms:
+                os.kill(os.getpid(), signal.SIGSEGV)
+            self.broken |= form in self.faulting_forms
+            outputs = {port.name: self.tensor(addresses[port.name], *port_type(port)) for port in stage.outputs}
+            for memory in (*outputs.values(), *([self.tensor(scratch[0], "uint8", scratch[1:])] if scratch else [])):
+                memory.fill_(99)  # So that an overlap with an input shows.
+            inputs = {port.name: self.tensor(addresses[port.name], *port_type(port)).float() for port in stage.inputs}
+            for name, result in interpreter.run(inputs, check_overflow=False).items():
+                outputs[name].copy_(result * (0.5 if form in self.wrong_forms else 1))
+            self.clock += self.milliseconds.get(form, 5) if form else 0
+
+        def queue(addresses, stream, scratch=None):
+            addresses = dict(addresses)
             with self.lock:
-                self.stream(stream).add(lambda: step(image, output))
+                self.stream(stream).add(lambda: step(addresses, scratch))
 
         return queue
+
+    def allow_children(self, monkeypatch, folder):
+        """From now on graphs are tried in child processes, which get a fake with this one's present settings."""
+        self.compute_mode = 0
+        names = ("graph_folders", "wrong_forms", "faulting_forms", "crashing_forms", "milliseconds", "compute_mode")
+        monkeypatch.setenv(SETTINGS, json.dumps({name: getattr(self, name) for name in names}, default=str))
+        folder.mkdir(exist_ok=True)
+        code = "import pytest, tests.fake_gpu\ntests.fake_gpu.install(pytest.MonkeyPatch())\n"
+        (folder / "sitecustomize.py").write_text(code)
+        monkeypatch.syspath_prepend(folder)
 
     def array(self, values, spare=0, **place):
         """A copy in device memory with `spare` bytes after each row, as PyCUDA or CuPy would present it."""
@@ -287,9 +386,16 @@ class FakeGpu:
         return SimpleNamespace(__cuda_array_interface__=face | {"version": 3}, content=content, address=address)
 
 
+def port_type(port):
+    return port.dtype, port.shape
+
+
 class Context:
     def __init__(self, queue):
-        self._queue, self._addresses = queue, {}
+        self._queue, self._addresses, self._scratch = queue, {}, None
+
+    def set_device_memory(self, memory, size):
+        self._scratch = memory, size
 
     def set_tensor_address(self, name, address):
         self._addresses[name] = address
@@ -299,20 +405,54 @@ class Context:
         return True
 
     def execute_async_v3(self, stream):
-        self._queue(self._addresses["image"], self._addresses["probability"], stream)
+        assert self._scratch, "the context was given no memory"
+        self._queue(self._addresses, stream, self._scratch)
         return True
 
 
-class Engine:
-    def __init__(self, queue):
-        self._queue = queue
+class RuntimeCache:
+    _content = b""
 
-    def create_execution_context(self):
+    def serialize(self):
+        return self._content
+
+    def deserialize(self, blob):
+        self._content = bytes(blob) if blob == b"compiled kernels" else b""
+        return bool(self._content)
+
+
+class RuntimeConfig:
+    def create_runtime_cache(self):
+        return RuntimeCache()
+
+    def set_runtime_cache(self, cache):
+        self._cache = cache
+        return True
+
+    def set_execution_context_allocation_strategy(self, strategy):
+        self._strategy = strategy
+
+
+class Engine:
+    device_memory_size_v2 = 100_000
+
+    def __init__(self, gpu, queue):
+        self._gpu, self._queue = gpu, queue
+
+    def create_runtime_config(self):
+        return RuntimeConfig()
+
+    def create_execution_context(self, options):
+        if isinstance(options, RuntimeConfig):
+            self._gpu.compiled_kernels += not options._cache._content
+            options._cache._content, options = b"compiled kernels", options._strategy
+        assert options == tensorrt_rtx.ExecutionContextAllocationStrategy.USER_MANAGED
         return Context(self._queue)
 
 
 def install(monkeypatch):
     gpu = FakeGpu()
+    vars(gpu).update(json.loads(os.environ.get(SETTINGS, "{}")))
     for name in dir(FakeGpu):
         if name.startswith("cu"):
             monkeypatch.setattr(driver, name, gpu.entry(name))  # Fails if the real module has no such name.
@@ -321,10 +461,11 @@ def install(monkeypatch):
         def __init__(self, logger): ...
 
         def deserialize_cuda_engine(self, plan):
-            name = re.search(rb"(model|\d+x\d+-b\d+-\w+-\w+)\.onnx", plan)[0].decode()
-            return Engine(gpu.network(next(p for f in gpu.graph_folders if (p := Path(f, name)).exists())))
+            gpu.calls["deserialize_cuda_engine"] += 1
+            return Engine(gpu, gpu.network(lambda path: path.name.encode() in plan))
 
-    for fake, real in ((Runtime, "Runtime"), (Engine, "ICudaEngine"), (Context, "IExecutionContext")):
+    fakes = {"Runtime": Runtime, "ICudaEngine": Engine, "IExecutionContext": Context}
+    for real, fake in (fakes | {"IRuntimeConfig": RuntimeConfig, "IRuntimeCache": RuntimeCache}).items():
         assert {name for name in vars(fake) if name[0] != "_"} <= set(dir(getattr(REAL_TENSORRT, real)))
     monkeypatch.setattr(tensorrt_rtx, "Runtime", Runtime)
     return gpu

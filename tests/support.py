@@ -6,15 +6,18 @@ import sys
 from functools import cache
 from pathlib import Path
 
+import msgspec
 import numpy as np
 import torch
 from PIL import Image
 
+from imlvit_deploy.bundle.folder import read_manifest
 from imlvit_deploy.cuda.driver import Cuda
 from imlvit_deploy.errors import BackendError
 from imlvit_deploy.model.config import ModelConfig
 from imlvit_deploy.model.reference.checkpoint import Checkpoint, model_from
 from imlvit_deploy.model.reference.sources import standin
+from imlvit_deploy.system.files import sha256
 from tests.oracle import seeded
 
 ROOT = Path(__file__).parent.parent
@@ -84,3 +87,14 @@ def has_gpu():
     except BackendError:
         return False
     return True
+
+
+def reseal(bundle):
+    """Make the manifest agree with files that a test has changed, as if export had written them wrong."""
+    manifest = read_manifest(bundle)
+    files = {name: sha256(bundle / name) for name in manifest.files}
+    (bundle / "manifest.json").write_bytes(msgspec.structs.replace(manifest, files=files).to_bytes())
+
+
+def contents(folder):
+    return {path.name: path.read_bytes() for path in folder.iterdir() if path.is_file()}

@@ -23,7 +23,7 @@ struct Image {
 // What a model says of itself, in its ONNX metadata or in the JSON file beside its engine.
 struct Contract {
   int64_t batch, canvas;
-  std::string feed;      // "pad" or "stretch"
+  std::string feed;      // "pad", "stretch" or "stretch-bicubic"
   int64_t longest_side;  // Of the photos that it was trained on, or 0 if they could fill the canvas.
   bool standin;
 
@@ -64,7 +64,8 @@ inline Image read_ppm(const std::filesystem::path& path, int64_t longest_side) {
 inline Image read_fitting(const std::filesystem::path& path, const Contract& model) {
   if (model.feed == "pad")
     return read_ppm(path, model.longest_side ? std::min(model.longest_side, model.canvas) : model.canvas);
-  if (model.feed != "stretch") throw std::runtime_error("the model records no feed that this program knows");
+  if (model.feed != "stretch" && model.feed != "stretch-bicubic")
+    throw std::runtime_error("the model records no feed that this program knows");
   Image image = read_ppm(path, model.canvas);
   if (image.width != model.canvas || image.height != model.canvas)
     throw std::runtime_error("this model needs the image stretched to a square of " + std::to_string(model.canvas));

@@ -1,44 +1,53 @@
-"""One module for each runtime, behind the two small classes in `base`. Each is imported only when it is tried."""
+"""One module for each runtime, behind the protocol in `base`. Each is imported only when it is tried."""
 
 from dataclasses import dataclass
-from importlib import import_module
-from typing import TYPE_CHECKING
+from pkgutil import resolve_name
 
-from imlvit_deploy.errors import InputError
-
-if TYPE_CHECKING:
-    from imlvit_deploy.backends.base import Backend
+from imlvit_deploy.backends.base import Backend, Options, as_backend_error
+from imlvit_deploy.errors import BackendError, InputError
 
 
 @dataclass(frozen=True)
 class Choice:
     name: str
-    module: str
-    factory: str
+    backend: str
+    """Its module and class."""
     on_gpu: bool
+    automatic: bool = True
 
-    def open(self, gpu: int | None = None, threads: int | None = None) -> "Backend":
-        """Raises BackendError, with the cause and the remedy, where the back end can't run."""
-        from imlvit_deploy.backends.base import as_backend_error
+    def backend_class(self) -> type[Backend]:
+        return resolve_name(f"{__name__}.{self.backend}")
 
+    def unavailable(self, options: Options | None = None) -> BackendError | None:
+        """Why it can't be used on this machine, with the remedy. This opens nothing."""
+        try:
+            with as_backend_error(f"Loading {self.name}"):
+                self.backend_class().check_available(self.name, options or Options())
+        except BackendError as error:
+            return error
+        return None
+
+    def open(self, options: Options | None = None) -> Backend:
+        if error := self.unavailable(options):
+            raise error
         with as_backend_error(f"Starting {self.name}"):
-            if self.on_gpu:
-                from imlvit_deploy.cuda.driver import Cuda
-
-                cuda = Cuda(gpu)  # First, as a machine with no GPU should not wait for torch to load.
-            factory = getattr(import_module(f"{__name__}.{self.module}"), self.factory)
-            return factory(self.name, cuda if self.on_gpu else threads)
+            return self.backend_class()(self.name, options or Options())
 
 
 # In the order that "auto" tries them.
 CHOICES = (
-    Choice("tensorrt", "tensorrt", "TensorRt", on_gpu=True),
-    Choice("tensorrt-rtx", "tensorrt", "TensorRt", on_gpu=True),
-    Choice("torch", "torch", "Torch", on_gpu=True),
-    Choice("onnxruntime-cuda", "onnxruntime", "OnnxRuntimeCuda", on_gpu=True),
-    Choice("openvino", "openvino", "OpenVino", on_gpu=False),
-    Choice("onnxruntime-cpu", "onnxruntime", "OnnxRuntimeCpu", on_gpu=False),
+    Choice("tensorrt", "tensorrt:TensorRt", on_gpu=True),
+    Choice("tensorrt-rtx", "tensorrt:TensorRt", on_gpu=True),
+    Choice("torch", "torch:Torch", on_gpu=True),
+    Choice("onnxruntime-cuda", "onnxruntime:OnnxRuntimeCuda", on_gpu=True),
+    Choice("openvino", "openvino:OpenVino", on_gpu=False),
+    Choice("onnxruntime-cpu", "onnxruntime:OnnxRuntimeCpu", on_gpu=False),
+    Choice("emulated", "emulated:Emulated", on_gpu=False, automatic=False),
 )
+
+
+def named(name: str) -> Choice:
+    return next(choice for choice in CHOICES if choice.name == name)
 
 
 def select(backend: str, device: str | int) -> tuple[list[Choice], int | None]:
@@ -46,10 +55,13 @@ def select(backend: str, device: str | int) -> tuple[list[Choice], int | None]:
     kind, colon, index = (f"cuda:{device}" if str(device).isdecimal() else str(device)).partition(":")
     if kind not in ("auto", "cpu", "cuda") or (colon and not (kind == "cuda" and index.isdecimal())):
         raise InputError(f"device must be 'auto', 'cpu', 'cuda', 'cuda:N' or a GPU's index, not {device!r}.")
-    named = [choice for choice in CHOICES if backend in ("auto", choice.name, choice.name.partition("-")[0])]
-    if not named:
+    if backend == "auto":
+        asked = [choice for choice in CHOICES if choice.automatic]
+    else:
+        asked = [choice for choice in CHOICES if backend in (choice.name, choice.name.partition("-")[0])]
+    if not asked:
         raise InputError(f"backend must be auto, onnxruntime, {', '.join(c.name for c in CHOICES)}, not {backend!r}.")
-    allowed = [choice for choice in named if kind == "auto" or choice.on_gpu == (kind == "cuda")]
+    allowed = [choice for choice in asked if kind == "auto" or choice.on_gpu == (kind == "cuda")]
     if not allowed:
         raise InputError(f"backend={backend!r} does not run on device {device!r}.")
     return allowed, int(index) if index else None

@@ -1,21 +1,17 @@
-"""What the runtime asks of a back end."""
+"""What the runtime asks of a back end. `cpu` and `gpu` hold what back ends on each kind of device have in common."""
 
-import threading
-import time
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from pathlib import Path
-from typing import Any, NoReturn
+from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
 from imlvit_deploy.bundle.folder import Bundle
-from imlvit_deploy.bundle.manifest import Form, Graph
+from imlvit_deploy.bundle.manifest import Graph, Recipe
 from imlvit_deploy.cuda.arrays import DeviceArray
-from imlvit_deploy.errors import BackendError, ImlVitError, InputError
-from imlvit_deploy.model.config import Precision
-from imlvit_deploy.system.environment import processor
+from imlvit_deploy.errors import BackendError, ImlVitError
 
 
 @contextmanager
@@ -29,6 +25,26 @@ def as_backend_error(doing: str) -> Iterator[None]:
         raise BackendError(f"{doing} failed: {str(error).strip() or type(error).__name__}") from error
 
 
+@dataclass(frozen=True)
+class Options:
+    gpu: int | None = None
+    """The GPU's index. Left out, it is the one whose context is current, or else the first."""
+    threads: int | None = None
+
+
+class Output(NamedTuple):
+    probability: np.ndarray
+    logits: np.ndarray | None
+
+
+class Timing(NamedTuple):
+    """Seconds. On a CPU the upload and the download are the copies onto the graph's canvas and off it."""
+
+    upload: float
+    compute: float
+    download: float
+
+
 class Session(ABC):
     """One loaded graph. Any thread may call it."""
 
@@ -37,11 +53,15 @@ class Session(ABC):
         """Fresh probabilities, at its own size, for each of up to a batch of images."""
 
     @abstractmethod
-    def time_compute(self) -> float:
-        """Seconds that the graph alone takes, without copies."""
+    def run_with_logits(self, images: Sequence[np.ndarray]) -> list[Output]:
+        """For the gate, while no other thread has the session."""
 
+    @abstractmethod
     def enqueue(self, image: DeviceArray, output: DeviceArray, stream: int) -> None:
-        refuse_device_memory("this back end")
+        """Run on a caller's GPU memory, in the order of the caller's stream, without waiting."""
+
+    @abstractmethod
+    def time_steps(self, images: Sequence[np.ndarray]) -> Timing: ...
 
     @abstractmethod
     def close(self) -> None: ...
@@ -49,88 +69,63 @@ class Session(ABC):
 
 class Backend(ABC):
     name: str
+    options: Options
     version: str
     hardware: str
-    device = "cpu"
+    device: str
+    """"cpu" or "cuda:N"."""
+    forms: tuple[tuple[str, ...], ...]
+    """Rounds of attention forms. The fastest of a round that passes is used; if none does, the next round is tried."""
     runs_in_flight = 1
-    forms: tuple[Form, ...]
-    """The attention forms to choose from."""
-    on_gpu = False
+    """How many calls to `run` it takes to keep it busy."""
+    runs_batches = False
+    tries_in_a_child = False
+    """Whether a graph can fault in a way that would end the process, so that its first run belongs in another."""
 
-    def accept_device_memory(self) -> None:
-        refuse_device_memory(self.name)
-
-    def download(self, image: DeviceArray) -> np.ndarray:
-        refuse_device_memory(self.name)
-
-    def graph_precision(self, bundle: Bundle) -> Precision:
-        return bundle.manifest.precision
-
-    def precision(self, bundle: Bundle) -> Precision:
-        """What it computes in."""
-        return self.graph_precision(bundle)
+    @classmethod
+    @abstractmethod
+    def check_available(cls, name: str, options: Options) -> None:
+        """Raises MissingExtraError, NoGpuError or UnsuitedError, quickly, where it can't be used."""
 
     @abstractmethod
-    def load(self, bundle: Bundle, graph: Graph) -> Session: ...
+    def __init__(self, name: str, options: Options) -> None: ...
 
-    def engine(self, bundle: Bundle, graph: Graph) -> tuple[Path, str] | None:
-        """The file that `load` has built for this graph, and its SHA-256, if it builds one."""
-        return None
+    @abstractmethod
+    def precisions(self, bundle: Bundle, wanted: str) -> Sequence[str]:
+        """What it can compute in when this precision is wanted, fastest first."""
 
-    def close(self) -> None:  # noqa: B027
-        """Called after its sessions have been closed."""
+    def candidates(self, bundle: Bundle, wanted: str) -> list[list[Recipe]]:
+        """Rounds of recipes that the bundle has and this back end can run."""
+        present = bundle.graphs(bundle.sizes[-1])
+        rounds = [
+            [Recipe(precision, form) for form in forms if (precision, form) in present and self.suits(bundle, form)]
+            for precision in self.precisions(bundle, wanted)
+            for forms in self.forms
+        ]
+        return [recipes for recipes in rounds if recipes]
 
+    def suits(self, bundle: Bundle, form: str) -> bool:
+        return True
 
-def refuse_device_memory(backend: str) -> NoReturn:
-    raise InputError(f"This is GPU memory, but {backend} runs on the CPU. Copy it to the host, or use device='cuda'.")
+    @abstractmethod
+    def load(self, bundle: Bundle, graph: Graph) -> Session:
+        """The session must not read the bundle's files once this has returned, nor keep them mapped."""
 
+    def built(self, bundle: Bundle, graph: Graph) -> str | None:
+        """A name for what `load` has built for this graph, or None if it would have to build first."""
+        return ""
 
-class CpuBackend(Backend):
-    """Runs one graph at a time, as each uses every thread it is given, and in fp32, as CPUs are slow at fp16."""
+    def discard(self, bundle: Bundle, stages: set[str]) -> None:  # noqa: B027
+        """Delete what `load` has built for the stages with these keys."""
 
-    def __init__(self, name: str, threads: int | None) -> None:
-        self.name, self.threads, self.hardware = name, threads, processor()
-        self.lock = threading.Lock()
-        self.last: CpuSession | None = None
+    @abstractmethod
+    def accept_device_memory(self) -> None:
+        """Raises InputError unless it takes images in GPU memory."""
 
-    def graph_precision(self, bundle: Bundle) -> Precision:
-        return "fp32"
+    @abstractmethod
+    def download(self, image: DeviceArray) -> np.ndarray:
+        """A caller's GPU image as RGB on the host, for the resizing that only the host does."""
 
-
-class CpuSession(Session):
-    def __init__(
-        self, backend: CpuBackend, graph: Graph, infer: Callable[[np.ndarray], Any], rest: Callable[[], Any]
-    ) -> None:
-        """`infer` returns a fresh array. `rest` frees working memory, which only the graph in use needs."""
-        self.backend, self.infer, self.rest = backend, infer, rest
-        self.input = np.zeros((1, *graph.size, 3), np.uint8)
-
-    def run(self, images: Sequence[np.ndarray | DeviceArray]) -> list[np.ndarray]:
-        (image,) = images
-        if isinstance(image, DeviceArray):
-            refuse_device_memory(self.backend.name)
-        height, width, _ = image.shape
-        with self.backend.lock:
-            if image.shape == self.input.shape[1:] and image.flags.c_contiguous:
-                return [self._infer(image[None])[0]]
-            canvas = self.input[0]
-            canvas[:height, :width], canvas[:height, width:], canvas[height:] = image, 0, 0
-            return [np.ascontiguousarray(self._infer(self.input)[0, :height, :width])]
-
-    def time_compute(self) -> float:
-        with self.backend.lock:
-            start = time.perf_counter()
-            self._infer(self.input)
-            return time.perf_counter() - start
-
-    def _infer(self, canvas: np.ndarray) -> np.ndarray:
-        if self.backend.last not in (None, self):
-            self.backend.last.rest()
-        self.backend.last = self
-        return self.infer(canvas)
-
+    @abstractmethod
     def close(self) -> None:
-        with self.backend.lock:
-            if self.backend.last is self:
-                self.backend.last = None
-            del self.infer, self.rest
+        """Called after its sessions have been closed."""

@@ -7,21 +7,23 @@ streams for host images, hand work to it and take results from it with events, s
 import queue
 import threading
 from abc import abstractmethod
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
-from imlvit_deploy.backends.base import Backend, Session
+from imlvit_deploy.backends.base import Backend, Options, Output, Session, Timing
 from imlvit_deploy.bundle.folder import Bundle
 from imlvit_deploy.bundle.manifest import Graph
+from imlvit_deploy.bundle.precisions import PRECISIONS
 from imlvit_deploy.cuda.arrays import DeviceArray, from_pointer
 from imlvit_deploy.cuda.bgr import ChannelSwap
-from imlvit_deploy.cuda.driver import Cuda
+from imlvit_deploy.cuda.driver import Cuda, UnsuitedError
 from imlvit_deploy.errors import BackendError
 
 SLOTS = 3  # One uploading, one computing, one downloading.
+SHARED_COMPUTE_MODE = 0
 IMAGE_BYTES, PROBABILITY_BYTES = 3, 4
 
 
@@ -32,19 +34,48 @@ def release(cuda: Cuda, resources: ExitStack, stream: int) -> None:
 
 
 class GpuBackend(Backend):
-    on_gpu = True
     runs_in_flight = SLOTS
+    runs_batches = True
+    runs_int8 = False
 
-    def __init__(self, name: str, version: str, cuda: Cuda) -> None:
-        self.name, self.version, self.cuda = name, version, cuda
+    @classmethod
+    def check_available(cls, name: str, options: Options) -> None:
+        cls.check_gpu(name, Cuda(options.gpu))  # The GPU first: a machine with none should not wait for torch to load.
+
+    @classmethod
+    @abstractmethod
+    def check_gpu(cls, name: str, cuda: Cuda) -> None:
+        """`check_available`, once there is known to be a GPU."""
+
+    def __init__(self, name: str, options: Options) -> None:
+        self.cuda = cuda = Cuda(options.gpu)
+        self.name, self.options = name, replace(options, gpu=cuda.index)
         self.device = f"cuda:{cuda.index}"
         self.hardware = f"{cuda.name} ({cuda.architecture}, CUDA {cuda.driver_version})"
+        # A GPU in exclusive mode admits no second process.
+        self.tries_in_a_child = cuda.attribute("COMPUTE_MODE") == SHARED_COMPUTE_MODE
         self.lock = threading.Lock()
+        self._activations = (0, 0)
         with cuda.current(), ExitStack() as resources:
             self.stream = cuda.stream(resources)
             self.handover = cuda.event(resources)
             self.swap_channels = ChannelSwap(cuda, resources)
             self.resources = resources.pop_all()
+
+    def precisions(self, bundle: Bundle, wanted: str) -> Sequence[str]:
+        if self.cuda.capability < (oldest := PRECISIONS[wanted].oldest_gpu):
+            raise UnsuitedError(
+                f"{wanted} needs an sm{oldest} GPU or later, and this one is {self.cuda.architecture}. Export fp16."
+            )
+        if PRECISIONS[wanted].int8 and not self.runs_int8:
+            raise UnsuitedError(f"On a GPU only TensorRT runs int8 bundles, not {self.name}. Export fp16 for it.")
+        return [wanted]
+
+    def activations(self, size: int) -> int:
+        """The one buffer that every graph works in, as they run one at a time. The largest graph is loaded first."""
+        if size > self._activations[1]:  # Graphs that were captured with the smaller one keep it.
+            self._activations = self.cuda.memory(self.resources, size), size
+        return self._activations[0]
 
     def order(self, first: int, then: int) -> None:
         """Make one stream wait for what is queued on another. Call it with the lock held."""
@@ -72,6 +103,7 @@ class Slot:
     """Staging for one batch. Each image's pixels, and later its probabilities, lie packed at the start of its share."""
 
     stream: int
+    done: int
     host: np.ndarray
     device: int
 
@@ -79,6 +111,7 @@ class Slot:
 class GpuSession(Session):
     input: int
     output: int
+    logits: int
 
     def __init__(self, backend: GpuBackend, bundle: Bundle, graph: Graph) -> None:
         self.backend, self.cuda, self.graph = backend, backend.cuda, graph
@@ -89,8 +122,9 @@ class GpuSession(Session):
             with self.cuda.current():
                 size = graph.batch * self.pixels * PROBABILITY_BYTES
                 for _ in range(SLOTS):
-                    stream, host = self.cuda.stream(self.resources), self.cuda.pinned(self.resources, size)
-                    self.slots.put(Slot(stream, host, self.cuda.memory(self.resources, size)))
+                    stream, done = self.cuda.stream(self.resources), self.cuda.event(self.resources)
+                    host, device = self.cuda.pinned(self.resources, size), self.cuda.memory(self.resources, size)
+                    self.slots.put(Slot(stream, done, host, device))
                 self.clock = [self.cuda.event(self.resources, timing=True) for _ in range(2)]
                 self.prepare(bundle)
         except BaseException:
@@ -99,17 +133,11 @@ class GpuSession(Session):
 
     @abstractmethod
     def prepare(self, bundle: Bundle) -> None:
-        """Load the graph and set `input` and `output`. Whatever it holds goes into `resources`."""
+        """Load the graph and set `input`, `output` and `logits`. Whatever it holds goes into `resources`."""
 
     @abstractmethod
     def launch(self) -> None:
         """Queue the graph on the back end's stream."""
-
-    def allocate_ends(self) -> tuple[int, int]:
-        pixels = self.graph.batch * self.pixels
-        return self.cuda.memory(self.resources, pixels * IMAGE_BYTES), self.cuda.memory(
-            self.resources, pixels * PROBABILITY_BYTES
-        )
 
     def drop(self, *attributes: str) -> None:
         """Let go of other libraries' objects, in this order, while the context is current."""
@@ -174,17 +202,40 @@ class GpuSession(Session):
             self._queue(inputs, outputs, slot.stream)
             for output, result in zip(outputs, results, strict=True):
                 cuda.call("cuMemcpyDtoHAsync", result.ctypes.data, output.pointer, result.nbytes, slot.stream)
-            cuda.call("cuStreamSynchronize", slot.stream)
+            cuda.call("cuEventRecord", slot.done, slot.stream)
+            cuda.call("cuEventSynchronize", slot.done)
             return [result.copy() for result in results]
 
-    def time_compute(self) -> float:
+    def run_with_logits(self, images: Sequence[np.ndarray]) -> list[Output]:
+        probabilities = self.run(images)
+        if self.graph.logits is None:
+            return [Output(probability, None) for probability in probabilities]
+        logits = np.empty(self.graph.logits.shape, np.float32)
+        with self.cuda.current():
+            self.cuda.call("cuMemcpyDtoHAsync", logits.ctypes.data, self.logits, logits.nbytes, self.backend.stream)
+            self.cuda.call("cuStreamSynchronize", self.backend.stream)
+        return list(map(Output, probabilities, logits))
+
+    def time_steps(self, images: Sequence[np.ndarray]) -> Timing:
+        cuda, stream = self.cuda, self.backend.stream
+        pixels = sum(image.shape[0] * image.shape[1] for image in images)
+        with cuda.current(), self._slot() as slot, self.backend.lock:
+            host = slot.host.ctypes.data
+            return Timing(
+                self._time(lambda: cuda.call("cuMemcpyHtoDAsync", slot.device, host, pixels * IMAGE_BYTES, stream)),
+                self._time(self.launch),
+                self._time(
+                    lambda: cuda.call("cuMemcpyDtoHAsync", host, slot.device, pixels * PROBABILITY_BYTES, stream)
+                ),
+            )
+
+    def _time(self, work: Callable[[], None]) -> float:
         start, end = self.clock
-        with self.cuda.current(), self.backend.lock:
-            self.cuda.call("cuEventRecord", start, self.backend.stream)
-            self.launch()
-            self.cuda.call("cuEventRecord", end, self.backend.stream)
-            self.cuda.call("cuEventSynchronize", end)
-            return self.cuda.call("cuEventElapsedTime", start, end) / 1000
+        self.cuda.call("cuEventRecord", start, self.backend.stream)
+        work()
+        self.cuda.call("cuEventRecord", end, self.backend.stream)
+        self.cuda.call("cuEventSynchronize", end)
+        return self.cuda.call("cuEventElapsedTime", start, end) / 1000
 
     def close(self) -> None:
         release(self.cuda, self.resources, self.backend.stream)

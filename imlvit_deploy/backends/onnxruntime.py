@@ -1,26 +1,29 @@
 """ONNX Runtime, on a CPU or with CUDA."""
 
+import ctypes
 import io
 import logging
 import sys
 import threading
 from contextlib import redirect_stdout
 from importlib import import_module
-from pathlib import Path
 from typing import Any
+from weakref import WeakValueDictionary
 
-import numpy as np
-
-from imlvit_deploy.backends.base import CpuBackend, CpuSession, Session
-from imlvit_deploy.backends.gpu import GpuBackend, GpuSession
+from imlvit_deploy.backends.base import Options, Session
+from imlvit_deploy.backends.chain import ChainSession
+from imlvit_deploy.backends.cpu import CpuBackend, LoadedStep, Tensors
+from imlvit_deploy.backends.gpu import GpuBackend
 from imlvit_deploy.bundle.folder import Bundle
-from imlvit_deploy.bundle.manifest import INPUT, OUTPUT, Graph
+from imlvit_deploy.bundle.forms import STANDARD
+from imlvit_deploy.bundle.manifest import Graph, Stage, Step
 from imlvit_deploy.cuda.driver import Cuda
 from imlvit_deploy.errors import BackendError
-from imlvit_deploy.system.environment import temporary_environment
+from imlvit_deploy.system.environment import MissingExtraError, install_hint, require, temporary_environment
 
 CPU, CUDA = "CPUExecutionProvider", "CUDAExecutionProvider"
 FATAL = 4
+ONNX_TYPES = {"uint8": 2, "float32": 1, "float16": 10, "bfloat16": 16}
 log = logging.getLogger(__name__)
 _importing = threading.Lock()
 
@@ -36,73 +39,129 @@ def import_onnxruntime() -> Any:
     return sys.modules["onnxruntime"]
 
 
-def session_options(threads: int | None = None) -> Any:
+def session_options(threads: int = 1) -> Any:
     options = import_onnxruntime().SessionOptions()
     options.log_severity_level = FATAL  # It logs to stderr; its errors come as exceptions too.
-    options.intra_op_num_threads = threads or 0
+    options.intra_op_num_threads = threads
     # Its plans hold buffers for later reuse, which more than doubles the memory and gains no time on these graphs.
     options.enable_mem_pattern = options.enable_mem_reuse = False
     return options
 
 
+def open_stage(bundle: Bundle, stage: Stage, provider: Any, options: Any) -> Any:
+    """From memory: given paths it would map the weights, and a mapped file that is overwritten changes the answers."""
+    contents = [(bundle.path / name).read_bytes() for name in stage.weight_files]
+    if contents:
+        options.add_external_initializers_from_files_in_memory(stage.weight_files, contents, list(map(len, contents)))
+    graph = (bundle.path / stage.file).read_bytes()
+    return import_onnxruntime().InferenceSession(graph, options, [provider], enable_fallback=False)
+
+
 class OnnxRuntimeCpu(CpuBackend):
-    forms = ("flash",)
+    forms = (("flash",),)
 
-    def __init__(self, name: str, threads: int | None) -> None:
-        super().__init__(name, threads)
-        self.ort = import_onnxruntime()
-        self.version = self.ort.__version__
+    @classmethod
+    def check_available(cls, name: str, options: Options) -> None:
+        require("onnxruntime", name)
 
-    def load(self, bundle: Bundle, graph: Graph) -> Session:
+    def __init__(self, name: str, options: Options) -> None:
+        super().__init__(name, options)
+        self.version = import_onnxruntime().__version__
+
+    def precisions(self, bundle: Bundle, wanted: str) -> list[str]:
+        return ["fp32"]
+
+    def load_step(self, bundle: Bundle, step: Step) -> LoadedStep:
+        assert isinstance(step, Stage)
         options = session_options(self.threads)
-        session = self.ort.InferenceSession(bundle.path / graph.file, options, [CPU], enable_fallback=False)
-        return CpuSession(self, graph, lambda canvas: session.run(None, {INPUT: canvas})[0], lambda: None)
+        # Each stage has its own threads and its own pool of memory, which must both be let go between its runs.
+        options.add_session_config_entry("session.force_spinning_stop", "1")
+        return CpuStage(open_stage(bundle, step, CPU, options), step)
+
+
+class CpuStage(LoadedStep):
+    def __init__(self, session: Any, stage: Stage) -> None:
+        self.session, self.names = session, [port.name for port in stage.outputs]
+        self.options = import_onnxruntime().RunOptions()
+        if not stage.any_size:
+            self.options.add_run_config_entry("memory.enable_memory_arena_shrinkage", "cpu:0")
+
+    def run(self, inputs: Tensors) -> Tensors:
+        return dict(zip(self.names, self.session.run(self.names, inputs, self.options), strict=True))
 
 
 class OnnxRuntimeCuda(GpuBackend):
-    forms = ("flash", "hybrid")
+    forms = (("flash", STANDARD),)
 
-    def __init__(self, name: str, cuda: Cuda) -> None:
+    @classmethod
+    def check_gpu(cls, name: str, cuda: Cuda) -> None:
+        require("cuda", name)
         cuda.require_primary_context(name)
-        self.ort = import_onnxruntime()
-        if CUDA not in self.ort.get_available_providers():
-            raise BackendError("This ONNX Runtime has no CUDA. Uninstall onnxruntime and reinstall onnxruntime-gpu.")
+        ort = import_onnxruntime()
+        major = int(import_module("onnxruntime.capi.build_and_package_info").cuda_version.partition(".")[0])
+        cuda.require_cuda(major, "onnxruntime-gpu", install_hint("cuda"))
         with redirect_stdout(io.StringIO()) as complaints:
-            self.ort.preload_dlls()
+            ort.preload_dlls()
         log.debug("Loading CUDA's libraries for ONNX Runtime: %s", complaints.getvalue() or "done")
-        super().__init__(name, self.ort.__version__, cuda)
-        try:
-            with cuda.current():
-                self.open(import_module("onnxruntime.datasets").get_example("sigmoid.onnx"))
-        except BaseException:
-            self.close()
-            raise
+        # It starts without cuDNN, and would fail only at the first convolution.
+        if absent := [library for library in cuda_libraries(major) if not can_load(library)]:
+            raise MissingExtraError(f"{name} needs the 'cuda' extra ({absent[0]} is missing): {install_hint('cuda')}")
 
-    def open(self, path: str | Path) -> Any:
-        settings = {"device_id": self.cuda.index, "user_compute_stream": str(self.stream), "use_tf32": 0}
-        session = self.ort.InferenceSession(path, session_options(1), [(CUDA, settings)], enable_fallback=False)
-        if CUDA not in session.get_providers():  # It falls back to the CPU with only a log line.
-            raise BackendError('ONNX Runtime can\'t load CUDA 13 and cuDNN 9. Install them: pip install ".[cuda]"')
-        return session
+    def __init__(self, name: str, options: Options) -> None:
+        super().__init__(name, options)
+        self.version = import_onnxruntime().__version__
+        self.sessions: WeakValueDictionary[str, Any] = WeakValueDictionary()
 
     def load(self, bundle: Bundle, graph: Graph) -> Session:
-        return OnnxRuntimeCudaSession(self, bundle, graph)
+        return CudaSession(self, bundle, graph)
 
 
-class OnnxRuntimeCudaSession(GpuSession):
-    backend: OnnxRuntimeCuda
+def cuda_libraries(major: int) -> tuple[str, str]:
+    if sys.platform == "win32":
+        return f"cublasLt64_{major}.dll", "cudnn64_9.dll"
+    return f"libcublasLt.so.{major}", "libcudnn.so.9"
 
-    def prepare(self, bundle: Bundle) -> None:
-        ort, gpu = self.backend.ort, self.cuda.index
-        self.resources.callback(self.drop, "binding", "session")
-        self.session = self.backend.open(bundle.path / self.graph.file)
-        self.input, self.output = self.allocate_ends()
-        shape = (self.graph.batch, *self.graph.size)
-        self.binding = self.session.io_binding()
-        self.binding.bind_input(INPUT, "cuda", gpu, np.uint8, (*shape, 3), self.input)
-        self.binding.bind_output(OUTPUT, "cuda", gpu, np.float32, shape, self.output)
-        self.options = ort.RunOptions()
+
+def can_load(library: str) -> bool:
+    try:
+        ctypes.CDLL(library)
+    except OSError:
+        return False
+    return True
+
+
+class CudaStage:
+    scratch_bytes = 0  # It has its own pool.
+
+    def __init__(self, session: Any, stage: Stage, gpu: int) -> None:
+        self.session, self.stage, self.gpu = session, stage, gpu
+        self.binding: Any = None
+        self.options = import_onnxruntime().RunOptions()
         self.options.add_run_config_entry("disable_synchronize_execution_providers", "1")
 
-    def launch(self) -> None:
+    def launch(self, addresses: dict[str, int], scratch: int) -> None:
+        if self.binding is None:
+            binding = self.binding = self.session.io_binding()
+            for bind, ports in ((binding.bind_input, self.stage.inputs), (binding.bind_output, self.stage.outputs)):
+                for port in ports:
+                    bind(port.name, "cuda", self.gpu, ONNX_TYPES[port.dtype], port.shape, addresses[port.name])
         self.session.run_with_iobinding(self.binding, self.options)
+
+    def __del__(self) -> None:
+        self.binding = None  # Before its session.
+
+
+class CudaSession(ChainSession):
+    backend: OnnxRuntimeCuda
+
+    def load_stage(self, bundle: Bundle, stage: Stage) -> CudaStage:
+        if (session := self.backend.sessions.get(stage.key)) is None:
+            settings = {"device_id": self.cuda.index, "user_compute_stream": str(self.backend.stream), "use_tf32": 0}
+            session = open_stage(bundle, stage, (CUDA, settings), session_options())
+            if CUDA not in session.get_providers():  # It falls back to the CPU with only a log line.
+                raise BackendError(f"ONNX Runtime can't start CUDA. Install its libraries: {install_hint('cuda')}")
+            self.backend.sessions[stage.key] = session
+        return CudaStage(session, stage, self.cuda.index)
+
+    def can_be_captured(self) -> bool:
+        return False  # It allocates as it runs.

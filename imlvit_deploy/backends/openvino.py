@@ -1,19 +1,21 @@
-"""OpenVINO on a CPU."""
+"""OpenVINO on a CPU. It computes each layer in the type that the graph gives it, or in fp32 if the CPU lacks that."""
 
 import sys
 import threading
 from typing import Any
+from weakref import WeakValueDictionary
 
 import numpy as np
 
-from imlvit_deploy.backends.base import CpuBackend, CpuSession, Session
+from imlvit_deploy.backends.base import Options
+from imlvit_deploy.backends.cpu import CpuBackend, LoadedStep, Tensors
 from imlvit_deploy.bundle.folder import Bundle
-from imlvit_deploy.bundle.manifest import Graph
-from imlvit_deploy.model.config import Precision
+from imlvit_deploy.bundle.manifest import INPUT, LOGITS, OUTPUT, Stage, Step
+from imlvit_deploy.bundle.precisions import PRECISIONS
 from imlvit_deploy.system.environment import require
 
 CONVERTER = "openvino.tools.ovc"
-SHARED_FROM_BYTES = 2**16
+SHARED_FROM_BYTES = 2**12
 _importing = threading.Lock()
 
 
@@ -39,47 +41,116 @@ def _converter(name: str) -> Any:
 
 
 class OpenVino(CpuBackend):
-    forms = ("tiled",)
+    forms = (("tiled",),)
 
-    def __init__(self, name: str, threads: int | None) -> None:
-        super().__init__(name, threads)
+    @classmethod
+    def check_available(cls, name: str, options: Options) -> None:
+        require("openvino", "OpenVINO")
+
+    def __init__(self, name: str, options: Options) -> None:
+        super().__init__(name, options)
         self.ov = import_openvino()
         self.version = self.ov.__version__
         self.core = self.ov.Core()
-        self.weights: dict[str, Any] = {}
+        self.core.set_property({"ENABLE_MMAP": False})  # A mapped file that is overwritten would change the answers.
+        self.has_bf16 = "BF16" in self.core.get_property("CPU", "OPTIMIZATION_CAPABILITIES")
+        self.hardware += " with bf16" * self.has_bf16  # Virtual machines with other features may share one name.
+        self.weights: WeakValueDictionary[tuple[str, str], SharedWeight] = WeakValueDictionary()
 
-    def precision(self, bundle: Bundle) -> Precision:
-        capable = "BF16" in self.core.get_property("CPU", "OPTIMIZATION_CAPABILITIES")
-        return "bf16" if bundle.manifest.precision == "bf16" and capable else "fp32"
+    def precisions(self, bundle: Bundle, wanted: str) -> list[str]:
+        return [name for name in PRECISIONS[wanted].cpu_ladder if self.has_bf16 or not PRECISIONS[name].uses_bf16]
 
-    def load(self, bundle: Bundle, graph: Graph) -> Session:
-        model = self.core.read_model(bundle.path / graph.file)
-        self._share_weights(model)
-        options: dict[str, Any] = {
-            "INFERENCE_PRECISION_HINT": "bf16" if self.precision(bundle) == "bf16" else "f32",
+    def load_step(self, bundle: Bundle, step: Step) -> LoadedStep:
+        assert isinstance(step, Stage)
+        return OpenVinoStage(self, self.core.read_model(bundle.path / step.file), step)
+
+
+def _round_to_bf16(values: np.ndarray, bits: np.ndarray) -> None:
+    """To the nearest. OpenVINO's own conversion misses that for a quarter of all values, which doubles the error."""
+    np.right_shift(values.view(np.uint32) + np.uint32(0x8000), 16, out=bits, casting="unsafe")
+
+
+class SharedWeight:
+    def __init__(self, constant: Any) -> None:
+        self.constant = constant  # It owns the memory.
+        self.tensor = constant.get_tensor_view()
+
+
+class OpenVinoStage(LoadedStep):
+    def __init__(self, backend: OpenVino, model: Any, stage: Stage) -> None:
+        self.ov, self.stage = backend.ov, stage
+        self.weights: list[SharedWeight] = []
+        self._cast_weights(model)
+        as_inputs = self._share_weights(model, backend)
+        options = {
+            "EXECUTION_MODE_HINT": "ACCURACY",  # Otherwise it would round the residual stream and the pixels too.
             "PERFORMANCE_HINT": "LATENCY",
             "ENABLE_CPU_PINNING": False,  # The host program's threads, and other runtimes, share these cores.
+            "INFERENCE_NUM_THREADS": backend.threads,
         }
-        if self.threads:
-            options["INFERENCE_NUM_THREADS"] = self.threads
-        compiled = self.core.compile_model(model, "CPU", options)
-        request = compiled.create_infer_request()
+        self.compiled = backend.core.compile_model(model, "CPU", options)
+        self.request = self.compiled.create_infer_request()
+        for index, weight in enumerate(as_inputs, len(stage.inputs)):
+            self.request.set_input_tensor(index, weight.tensor)
 
-        def infer(canvas: np.ndarray) -> np.ndarray:
-            output = np.empty(canvas.shape[:3], np.float32)
-            request.set_output_tensor(self.ov.Tensor(output, shared_memory=True))
-            request.infer([canvas], share_inputs=True, share_outputs=True)
-            return output
+    def _cast_weights(self, model: Any) -> None:
+        """Convert, once, each weight that is stored in another type than its product's."""
+        stored_types = (self.ov.Type.f32, self.ov.Type.f16)
+        for node in model.get_ordered_ops():
+            source = node.input_value(0).get_node() if node.get_type_name() == "Convert" else None
+            if (
+                source is not None
+                and source.get_type_name() == "Constant"
+                and source.get_element_type() in stored_types
+            ):
+                values = source.get_tensor_view().data.astype(np.float32, copy=False)
+                converted = self.ov.Tensor(node.get_element_type(), node.get_output_shape(0))
+                if node.get_element_type() == self.ov.Type.bf16:
+                    _round_to_bf16(values, converted.data.view(np.uint16))
+                else:
+                    converted.data[...] = values
+                constant = self.ov.op.Constant(converted, shared_memory=True)
+                constant.set_friendly_name(source.get_friendly_name())
+                node.output(0).replace(constant.output(0))
 
-        return CpuSession(self, graph, infer, compiled.release_memory)
+    def _share_weights(self, model: Any, backend: OpenVino) -> list[SharedWeight]:
+        """Hold each weight once for all sizes. Returns those that have become inputs of the model.
 
-    def _share_weights(self, model: Any) -> None:
-        """Point every graph at the first one's mapping of the weight files."""
-        for node in model.get_ops():
-            if node.get_type_name() == "Constant" and node.get_byte_size() >= SHARED_FROM_BYTES:
-                first = self.weights.setdefault(node.get_friendly_name(), node)
-                if first is not node:
-                    node.output(0).replace(self.ov.op.Constant(first.get_tensor_view(), shared_memory=True).output(0))
+        OpenVINO keeps a repacked copy of a constant matrix for each model. So a stage that exists once for each size
+        takes its matrices as inputs, which makes those products about 4% slower.
+        """
+        as_inputs = []
+        whole_model = (self.stage.inputs[0].name, self.stage.outputs[0].name) == (INPUT, OUTPUT)
+        one_of_several = not (self.stage.any_size or whole_model)
+        for node in model.get_ordered_ops():
+            if node.get_type_name() != "Constant" or node.get_byte_size() < SHARED_FROM_BYTES:
+                continue
+            name = (node.get_friendly_name(), node.get_element_type().get_type_name())
+            weight = backend.weights.setdefault(name, SharedWeight(node))
+            self.weights.append(weight)
+            readers = {target.get_node().get_type_name() for target in node.output(0).get_target_inputs()}
+            if one_of_several and readers == {"MatMul"} and len(node.get_output_shape(0)) == 2:
+                replacement = self.ov.op.Parameter(node.get_element_type(), node.get_output_partial_shape(0))
+                model.add_parameters([replacement])
+                as_inputs.append(weight)
+            else:
+                replacement = self.ov.op.Constant(weight.tensor, shared_memory=True)
+            node.output(0).replace(replacement.output(0))
+        return as_inputs
 
-    def close(self) -> None:
-        self.weights.clear()
+    def run(self, inputs: Tensors) -> Tensors:
+        for index, value in enumerate(inputs.values()):
+            if isinstance(value, np.ndarray):
+                value = self.ov.Tensor(value, shared_memory=value.flags.writeable)
+            self.request.set_input_tensor(index, value)
+        outputs = {}
+        for index, port in enumerate(self.stage.outputs):
+            if port.name in (OUTPUT, LOGITS):
+                outputs[port.name] = np.empty(port.shape, np.float32)
+                self.request.set_output_tensor(index, self.ov.Tensor(outputs[port.name], shared_memory=True))
+        self.request.infer(share_outputs=True)
+        own = {port.name: self.request.get_output_tensor(index) for index, port in enumerate(self.stage.outputs)}
+        return own | outputs
+
+    def free_working_memory(self) -> None:
+        self.compiled.release_memory()

@@ -1,62 +1,133 @@
-"""Running a TensorRT engine as a CUDA graph."""
+"""TensorRT: an engine for each stage, each loaded once however many graphs share it."""
 
-from pathlib import Path
+from importlib import metadata
+from typing import Any
+from weakref import WeakValueDictionary
 
-from imlvit_deploy.backends.base import Session
-from imlvit_deploy.backends.gpu import GpuBackend, GpuSession
-from imlvit_deploy.backends.tensorrt_build import Builder
+from imlvit_deploy.backends.base import Options, Session
+from imlvit_deploy.backends.chain import ChainSession
+from imlvit_deploy.backends.gpu import GpuBackend
+from imlvit_deploy.backends.tensorrt_build import Builder, check_target
 from imlvit_deploy.bundle.folder import Bundle
-from imlvit_deploy.bundle.manifest import INPUT, OUTPUT, Graph
+from imlvit_deploy.bundle.forms import KERNEL, STANDARD
+from imlvit_deploy.bundle.manifest import Graph, Stage
+from imlvit_deploy.bundle.store import Store
+from imlvit_deploy.cuda.attention import kernels_for
 from imlvit_deploy.cuda.driver import Cuda
+from imlvit_deploy.model.config import WINDOW
+from imlvit_deploy.system.environment import install_hint, require
+from imlvit_deploy.system.files import digest
+
+
+def _cuda_major(name: str) -> int | None:
+    """What a wheel was built for. A TensorRT that came with the system does not say, and suits that system."""
+    return next((major for major in (12, 13) if list(metadata.distributions(name=f"{name}-cu{major}-libs"))), None)
+
+
+class Engine:
+    """A deserialised engine, with the kernels that `tensorrt-rtx` has compiled for it on this GPU."""
+
+    def __init__(self, backend: "TensorRt", bundle: Bundle, stage: Stage) -> None:
+        builder = self.builder = backend.builder
+        built = builder.engine(bundle, stage)
+        self.runtime = builder.trt.Runtime(builder.logger)
+        self.engine = builder.checked(self.runtime.deserialize_cuda_engine(built.read()), f"load {built.path}")
+        self.options = builder.trt.ExecutionContextAllocationStrategy.USER_MANAGED
+        self.kernels: Any = None
+        if builder.rtx:
+            self.store = Store(bundle)
+            self.cache_name = f"kernels-{digest(built.facts.sha256, backend.hardware)}.cache"
+            strategy, self.options = self.options, self.engine.create_runtime_config()
+            self.options.set_execution_context_allocation_strategy(strategy)
+            self.kernels = self.options.create_runtime_cache()
+            # It checks a saved cache against the GPU and the versions itself, and passes over a damaged one.
+            self.saved = any(self.kernels.deserialize(path.read_bytes()) for path in self.store.find(self.cache_name))
+            builder.checked(self.options.set_runtime_cache(self.kernels), "use a cache of kernels")
+
+    def save_kernels(self) -> None:
+        if self.kernels is not None and not self.saved:
+            self.store.write(self.cache_name, memoryview(self.kernels.serialize()))
+            self.saved = True
+
+    def __del__(self) -> None:
+        for name in ("options", "kernels", "engine", "runtime"):  # Each must go before the one that made it.
+            vars(self).pop(name, None)
 
 
 class TensorRt(GpuBackend):
-    forms = ("hybrid", "folded", "masked")
+    forms = ((KERNEL, STANDARD), ("masked",), ("tiled",))
+    runs_int8 = True
 
-    def __init__(self, name: str, cuda: Cuda) -> None:
-        self.builder = Builder(name, cuda.architecture, cuda.name)
-        super().__init__(name, self.builder.trt.__version__, cuda)
+    @classmethod
+    def check_gpu(cls, name: str, cuda: Cuda) -> None:
+        require(name, "TensorRT")
+        if major := _cuda_major(name):
+            cuda.require_cuda(major, name, install_hint(name))
+        check_target(name, cuda.architecture)
+
+    def __init__(self, name: str, options: Options) -> None:
+        super().__init__(name, options)
+        self.builder = Builder(name, self.cuda.architecture, self.cuda)
+        self.version = self.builder.trt.__version__
+        self.engines: WeakValueDictionary[str, Engine] = WeakValueDictionary()
+
+    def precisions(self, bundle: Bundle, wanted: str) -> list[str]:
+        check_target(self.name, self.cuda.architecture, wanted)
+        return [wanted]
+
+    def suits(self, bundle: Bundle, form: str) -> bool:
+        return form != KERNEL or bool(kernels_for(bundle, WINDOW, self.cuda.capability))
 
     def load(self, bundle: Bundle, graph: Graph) -> Session:
         return TensorRtSession(self, bundle, graph)
 
-    def engine(self, bundle: Bundle, graph: Graph) -> tuple[Path, str] | None:
-        found = self.builder.find(bundle, graph)
-        return (found[0], found[1].sha256) if found else None
+    def built(self, bundle: Bundle, graph: Graph) -> str | None:
+        found = [self.builder.find(bundle, stage) for stage in graph.stages]
+        return digest([engine.facts.sha256 for engine in found if engine]) if all(found) else None
+
+    def discard(self, bundle: Bundle, stages: set[str]) -> None:
+        for stage in {stage for graph in bundle.manifest.graphs for stage in graph.stages if stage.key in stages}:
+            self.builder.discard(bundle, stage)
 
 
-class TensorRtSession(GpuSession):
+class TensorRtStage:
+    """Each graph has its own context for an engine, as a context must not change once it has been captured."""
+
+    def __init__(self, engine: Engine, stage: Stage, stream: int) -> None:
+        self.stage, self.stream, self.checked = stage, stream, engine.builder.checked
+        self.context = self.checked(engine.engine.create_execution_context(engine.options), "create a context")
+        self.engine = engine
+        self.scratch_bytes = engine.engine.device_memory_size_v2
+        self.bound = False
+
+    def launch(self, addresses: dict[str, int], scratch: int) -> None:
+        if not self.bound:
+            self.context.set_device_memory(scratch, self.scratch_bytes)
+            for port in (*self.stage.inputs, *self.stage.outputs):
+                self.checked(self.context.set_tensor_address(port.name, addresses[port.name]), f"bind {port.name}")
+            self.bound = True
+        self.checked(self.context.execute_async_v3(self.stream), "run the engine")
+
+    def __del__(self) -> None:
+        vars(self).pop("context", None)  # Before its engine.
+
+
+class TensorRtSession(ChainSession):
     backend: TensorRt
 
+    def load_stage(self, bundle: Bundle, stage: Stage) -> TensorRtStage:
+        engine = self.backend.engines.get(stage.key) or Engine(self.backend, bundle, stage)
+        self.backend.engines[stage.key] = engine
+        return TensorRtStage(engine, stage, self.backend.stream)
+
+    def _stages(self) -> list[TensorRtStage]:
+        return [step for step in self.steps if isinstance(step, TensorRtStage)]
+
+    def can_be_captured(self) -> bool:
+        rtx, stream = self.backend.builder.rtx, self.backend.stream
+        return not rtx or all(stage.context.is_stream_capturable(stream) for stage in self._stages())
+
     def prepare(self, bundle: Bundle) -> None:
-        builder, stream = self.backend.builder, self.backend.stream
-        path, _ = builder.engine(bundle, self.graph)
-        self.resources.callback(self.drop, "context", "engine", "runtime")
-        self.runtime = builder.trt.Runtime(builder.logger)
-        self.engine = self.runtime.deserialize_cuda_engine(path.read_bytes())
-        self._check(self.engine is not None, f"load {path}")
-        self.context = self.engine.create_execution_context()
-        self._check(self.context is not None, "create an execution context")
-        self.input, self.output = self.allocate_ends()
-        for name, address in ((INPUT, self.input), (OUTPUT, self.output)):
-            self._check(self.context.set_tensor_address(name, address), f"bind {name}")
-        self.replay = None
-        with self.backend.lock:  # Another graph's work must not be captured with this one's.
-            self._execute()  # The first run finishes TensorRT's own setup, which can't be captured.
-            self.cuda.call("cuStreamSynchronize", stream)
-            if not builder.rtx or self.context.is_stream_capturable(stream):
-                self.replay = self.cuda.capture(self.resources, stream, self._execute)
-
-    def _check(self, succeeded: bool, action: str) -> None:
-        if not succeeded:
-            # Not a BackendError yet: `Cuda.current` adds whether the GPU has survived, once any capture has ended.
-            raise RuntimeError(f"TensorRT can't {action}: {self.backend.builder.logger.last_error}")
-
-    def _execute(self) -> None:
-        self._check(self.context.execute_async_v3(self.backend.stream), "run the engine")
-
-    def launch(self) -> None:
-        if self.replay is None:
-            self._execute()
-        else:
-            self.cuda.call("cuGraphLaunch", self.replay, self.backend.stream)
+        super().prepare(bundle)
+        for stage in self._stages():
+            stage.engine.save_kernels()

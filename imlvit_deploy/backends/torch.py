@@ -1,49 +1,98 @@
 """The deploy model in torch with our Triton attention, compiled and replayed as a CUDA graph."""
 
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
-from imlvit_deploy.backends.base import Session
+from imlvit_deploy.backends.base import Options, Session
 from imlvit_deploy.backends.gpu import GpuBackend, GpuSession
 from imlvit_deploy.bundle.folder import Bundle
-from imlvit_deploy.bundle.manifest import Graph
-from imlvit_deploy.cuda.driver import Cuda
-from imlvit_deploy.errors import BackendError
-from imlvit_deploy.system.environment import require
+from imlvit_deploy.bundle.forms import KERNEL, STANDARD
+from imlvit_deploy.bundle.manifest import MAX_BATCH, REFERENCE, Graph, Recipe
+from imlvit_deploy.bundle.precisions import PRECISIONS
+from imlvit_deploy.cuda.driver import Cuda, UnsuitedError
+from imlvit_deploy.system.environment import (
+    MissingExtraError,
+    cache_folder,
+    install_hint,
+    require,
+    temporary_environment,
+)
 
 WARM_UP_RUNS = 3
+OLDEST_GPU = 80  # For older ones Triton compiles the kernel without tensor cores.
+COMPILED_SHAPES = 32 * MAX_BATCH  # Dynamo counts them for each function, over every runtime in the process.
 
 
-def kernel_model(bundle: Bundle) -> Any:
-    """The bundle's deploy model, in its precision, with the Triton kernel behind the attention seam."""
-    from imlvit_deploy.bundle.manifest import REFERENCE
+def kernel_model(bundle: Bundle, precision: str, **compile_options: Any) -> Any:
+    """The bundle's deploy model with the Triton kernel. Each part is compiled apart, so the middle only once."""
+    import torch
+
     from imlvit_deploy.model.deploy.kernel import attend
-    from imlvit_deploy.model.deploy.layers import DTYPES, set_precision
+    from imlvit_deploy.model.deploy.layers import set_precision
     from imlvit_deploy.model.deploy.model import DeployModel
-    from imlvit_deploy.model.reference.checkpoint import load_checkpoint
+    from imlvit_deploy.model.reference.checkpoint import load_reference_bytes
 
-    model = DeployModel(load_checkpoint(bundle.path / REFERENCE).model)
-    set_precision(model, DTYPES[bundle.manifest.precision])
+    model = DeployModel(load_reference_bytes((bundle.path / REFERENCE).read_bytes()))
+    set_precision(model, PRECISIONS[precision].type_of)
     model.attend = attend
+    for part in ("front", "middle", "back"):
+        setattr(model, part, torch.compile(getattr(model, part), fullgraph=True, dynamic=False, **compile_options))
     return model
 
 
-class Torch(GpuBackend):
-    forms = ("hybrid",)  # It reads no ONNX file; the standard graph gives it the shapes.
+@contextmanager
+def compiling() -> Iterator[None]:
+    """The settings that compiling needs, with the host program's put back afterwards."""
+    import torch
+    import torch._dynamo
 
-    def __init__(self, name: str, cuda: Cuda) -> None:
+    from imlvit_deploy.model.reference.exact import true_fp32
+
+    # torch's own default is under /tmp, which a restart or a new container empties.
+    cache = os.environ.get("TORCHINDUCTOR_CACHE_DIR")
+    if cache is None or cache == torch._inductor.runtime.cache_dir_utils.default_cache_dir():
+        cache = str(cache_folder() / "torch")
+    with (
+        temporary_environment(TORCHINDUCTOR_CACHE_DIR=cache),
+        torch._dynamo.config.patch(recompile_limit=COMPILED_SHAPES, accumulated_recompile_limit=COMPILED_SHAPES),
+        torch.inference_mode(False),
+        torch.no_grad(),
+        torch.autocast("cuda", enabled=False),
+        true_fp32(),
+    ):
+        yield
+
+
+class Torch(GpuBackend):
+    forms = ((KERNEL,), (STANDARD,), ("tiled",))
+
+    @classmethod
+    def check_gpu(cls, name: str, cuda: Cuda) -> None:
         require("torch", "The torch back end")
         cuda.require_primary_context(name)
+        if cuda.capability < OLDEST_GPU:
+            raise UnsuitedError(f"The torch back end needs an sm{OLDEST_GPU} GPU or later, not {cuda.architecture}.")
+        import torch
+
+        if torch.version.cuda is None:
+            raise MissingExtraError(f"torch {torch.__version__} is built without CUDA: {install_hint('torch')}")
+        cuda.require_cuda(int(torch.version.cuda.partition(".")[0]), "torch", install_hint("torch"))
+
+    def __init__(self, name: str, options: Options) -> None:
         import torch
         import triton
 
-        if not torch.cuda.is_available():
-            raise BackendError(
-                f"torch {torch.__version__} can't use this GPU. Install a CUDA build that suits the driver."
-            )
-        super().__init__(name, f"{torch.__version__}, Triton {triton.__version__}", cuda)
+        super().__init__(name, options)
+        self.version = f"{torch.__version__}, Triton {triton.__version__}"
         self.torch = torch
-        self.gpu = torch.device("cuda", cuda.index)
+        self.gpu = torch.device("cuda", self.cuda.index)
         self.model: Any = None
+
+    def candidates(self, bundle: Bundle, wanted: str) -> list[list[Recipe]]:
+        """It reads no ONNX file and always runs our kernel, so any one graph will do to give it the shapes."""
+        return super().candidates(bundle, wanted)[:1] if REFERENCE in bundle.manifest.files else []
 
     def load(self, bundle: Bundle, graph: Graph) -> Session:
         return TorchSession(self, bundle, graph)
@@ -58,27 +107,25 @@ class TorchSession(GpuSession):
 
     def prepare(self, bundle: Bundle) -> None:
         backend, torch = self.backend, self.backend.torch
-        self.resources.callback(self.drop, "replay", "result", "canvas")
+        self.resources.callback(self.drop, "replay", "results", "canvas")
         self.stream = torch.cuda.ExternalStream(backend.stream, backend.gpu)
-        with (
-            backend.lock,  # Another graph's work must not be captured with this one's.
-            torch.inference_mode(False),
-            torch.no_grad(),
-            torch.autocast("cuda", enabled=False),
-            torch.cuda.device(backend.gpu),
-            torch.cuda.stream(self.stream),
-            torch.backends.cudnn.flags(enabled=True, benchmark=True, allow_tf32=False),
-        ):
+        # The lock keeps another graph's work from being captured with this one's.
+        with backend.lock, compiling(), torch.cuda.device(backend.gpu), torch.cuda.stream(self.stream):
             if backend.model is None:
-                model = kernel_model(bundle).to(backend.gpu)
-                backend.model = torch.compile(model, dynamic=False)
+                backend.model = kernel_model(bundle, self.graph.precision).to(backend.gpu)
             self.canvas = torch.zeros(self.graph.batch, *self.graph.size, 3, dtype=torch.uint8, device=backend.gpu)
             for _ in range(WARM_UP_RUNS):
                 backend.model(self.canvas)
+            self.stream.synchronize()
+            # Not `torch.cuda.graph`, which waits for the whole device and so would spoil the host program's captures.
             self.replay = torch.cuda.CUDAGraph()
-            with torch.cuda.graph(self.replay, stream=self.stream, capture_error_mode="thread_local"):
-                self.result = backend.model(self.canvas).contiguous()
-        self.input, self.output = self.canvas.data_ptr(), self.result.data_ptr()
+            self.replay.capture_begin(capture_error_mode="thread_local")
+            try:
+                self.results = [result.contiguous() for result in backend.model(self.canvas)]
+            finally:
+                self.replay.capture_end()
+        self.input = self.canvas.data_ptr()
+        self.output, self.logits = (result.data_ptr() for result in self.results)
 
     def launch(self) -> None:
         with self.backend.torch.cuda.stream(self.stream):

@@ -1,26 +1,30 @@
-"""Finding and opening a bundle. Nothing here needs torch."""
+"""Finding and opening a bundle, and keeping to the bytes that were checked."""
 
-import json
 import os
+from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 from functools import cached_property
 from pathlib import Path
-from typing import Any, NamedTuple, get_args
 
-import numpy as np
+import msgspec
 
-from imlvit_deploy.bundle.manifest import FORMAT, KIND, MANIFEST, PROBES, REFERENCE, WEIGHTS, Form, Graph, Manifest
+from imlvit_deploy.bundle import format1
+from imlvit_deploy.bundle.manifest import FORMAT, KIND, MANIFEST, PROBES, Graph, Manifest, Recipe, Span, checksum
+from imlvit_deploy.bundle.probes import Probe, read_probes
 from imlvit_deploy.errors import BundleError
-from imlvit_deploy.model.config import Feed, Precision, Size
+from imlvit_deploy.model.config import Size
 from imlvit_deploy.system.files import digest, sha256
 
 DEFAULT_HOME = Path("engines")
 STANDIN_NOTICE = "STAND-IN WEIGHTS: they are seeded random numbers and detect nothing."
 
 
-class Probe(NamedTuple):
-    image: np.ndarray
-    probability: np.ndarray
+class Header(msgspec.Struct):
+    """What the manifests of every format start with."""
+
+    kind: object = None
+    format: int = 0
 
 
 def find_bundle(path: Path | None) -> Path:
@@ -37,26 +41,29 @@ def find_bundle(path: Path | None) -> Path:
 def read_manifest(folder: Path) -> Manifest:
     path = folder / MANIFEST
     if not path.exists():
-        raise BundleError(
-            f"{folder} is not a bundle: " + (f"it has no {MANIFEST}." if folder.is_dir() else "no such folder.")
-        )
+        cause = f"it has no {MANIFEST}" if folder.is_dir() else "no such folder"
+        raise BundleError(f"{folder} is not a bundle: {cause}.")
     try:
-        data: Any = json.loads(path.read_bytes())
-        if data.get("kind") != KIND:
+        content = path.read_bytes()
+        header = msgspec.json.decode(content, type=Header)
+        if header.kind != KIND:
             raise BundleError(f"{folder} is not a bundle: its {MANIFEST} belongs to something else.")
-        if data["format"] != FORMAT:
+        if header.format > FORMAT:
             raise BundleError(
-                f"{path} has format {data['format']}, and this version reads {FORMAT}. Upgrade imlvit-deploy."
+                f"{path} has format {header.format}, and this version reads up to {FORMAT}. Upgrade imlvit-deploy."
             )
-        manifest = Manifest.from_json(data)
-        needed = {REFERENCE, WEIGHTS, PROBES, *(graph.file for graph in manifest.graphs)}
-        if not manifest.graphs or not needed <= manifest.files.keys() or any(Path(n).name != n for n in manifest.files):
-            raise ValueError("its list of files is wrong")
-        if manifest.precision not in get_args(Precision) or manifest.feed not in get_args(Feed):
-            raise ValueError("unknown precision or feed")
-    except (OSError, ValueError, KeyError, TypeError, AttributeError) as error:
-        raise BundleError(f"{path} is damaged or unreadable: {error!r}.") from None
+        if header.format == 1:
+            return format1.migrate(content)
+        manifest = msgspec.json.decode(content, type=Manifest)
+    except (OSError, ValueError, msgspec.MsgspecError) as error:
+        raise BundleError(f"{path} is damaged or unreadable: {error}. Copy or export the bundle again.") from None
+    if manifest.checksum != checksum(msgspec.json.decode(content)):
+        raise _edited(path)
     return manifest
+
+
+def _edited(manifest: Path) -> BundleError:
+    return BundleError(f"{manifest} has been edited or damaged. To change a setting, export the bundle again.")
 
 
 class Bundle:
@@ -65,50 +72,87 @@ class Bundle:
     def __init__(self, path: str | os.PathLike[str]) -> None:
         self.path = Path(path).absolute()
         self.manifest = read_manifest(Path(path))
-        self._checked: dict[str, tuple[int, ...]] = {}
+        self._states: dict[str, tuple[int, ...]] = {}
         self.check()
+        if self.manifest.format == 1 and not format1.agrees_with_reference(self.manifest, self.path):
+            raise _edited(self.path / MANIFEST)
 
     def check(self) -> None:
-        """Hash each file that has changed since the last check. Graphs load late, perhaps after another export."""
+        """Hash each file that has been changed since the last check."""
+        changed = {
+            name: state for name in self.manifest.files if (state := self._state(name)) != self._states.get(name)
+        }
         with ThreadPoolExecutor(2) as pool:
-            list(pool.map(self._check, self.manifest.files))
+            list(pool.map(self._check_hash, changed))
+        self._states |= changed
 
-    def _check(self, name: str) -> None:
-        path = self.path / name
+    @contextmanager
+    def reading(self) -> Iterator[None]:
+        """For code that reads the bundle's files, which may be long after it was opened and another copied over it."""
+        self.check()
+        states = dict(self._states)
         try:
-            status = path.stat()
-            state = (status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns)
-            if self._checked.get(name) != state and sha256(path) != self.manifest.files[name]:
-                if name in self._checked:
-                    raise BundleError(f"{path} has changed since the bundle was opened. Open it again.")
-                raise BundleError(f"{path} is damaged: its SHA-256 is not the manifest's. Copy or export it again.")
+            yield
+        finally:  # Whatever else went wrong, this is the cause.
+            for name, state in states.items():
+                if self._state(name) != state:
+                    raise BundleError(f"{self.path / name} changed while it was being read. Open the bundle again.")
+
+    def _state(self, name: str) -> tuple[int, ...]:
+        with self._unreadable(name):
+            status = (self.path / name).stat()
+        return status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
+
+    def _check_hash(self, name: str) -> None:
+        path = self.path / name
+        with self._unreadable(name):
+            if sha256(path) == self.manifest.files[name]:
+                return
+        if name in self._states:
+            raise BundleError(f"{path} has changed since the bundle was opened. Open it again.")
+        raise BundleError(f"{path} is damaged: its SHA-256 is not the manifest's. Copy or export it again.")
+
+    @contextmanager
+    def _unreadable(self, name: str) -> Iterator[None]:
+        try:
+            yield
         except OSError as error:
-            raise BundleError(f"Can't read {path}: {error.strerror}. Copy or export the bundle again.") from None
-        self._checked[name] = state
+            raise BundleError(
+                f"Can't read {self.path / name}: {error.strerror}. Copy or export the bundle again."
+            ) from None
+
+    def file(self, name: str, purpose: str) -> Path:
+        """A file that `package` may have left out."""
+        if name not in self.manifest.files:
+            raise BundleError(f"{purpose} needs {name}. {self.left_out()}")
+        return self.path / name
+
+    def left_out(self) -> str:
+        return f"{self.path} was packaged for {self.manifest.target}, without that. Use the bundle that export wrote."
+
+    def read(self, span: Span) -> bytes:
+        with (self.path / span.file).open("rb") as file:
+            file.seek(span.offset)
+            return file.read(span.length)
 
     @cached_property
     def identity(self) -> str:
         """The same for two bundles exactly when they compute the same thing."""
-        return digest(self.manifest.files, self.manifest.feed)
+        feed, longest_side = self.manifest.feed, self.manifest.longest_side
+        return digest(self.manifest.files, [feed, longest_side] if longest_side else feed)
 
     @cached_property
     def sizes(self) -> list[Size]:
-        return sorted({graph.size for graph in self.manifest.graphs}, key=lambda size: size.height * size.width)
+        sizes = {graph.size for graph in self.manifest.graphs}
+        return sorted(sizes, key=lambda size: (size.height * size.width, size))
 
     def size_for(self, height: int, width: int) -> Size:
         return next(size for size in self.sizes if size.holds(height, width))
 
-    def graph(self, size: Size, batch: int, precision: Precision, form: Form) -> Graph:
-        for graph in self.manifest.graphs:
-            if (graph.size, graph.batch, graph.precision, graph.form) == (size, batch, precision, form):
-                return graph
-        raise BundleError(f"{self.path / MANIFEST} lists no {precision} {form} graph of {size} at batch {batch}.")
-
-    def graph_hash(self, graph: Graph) -> str:
-        return digest([self.manifest.files[name] for name in (graph.file, REFERENCE, WEIGHTS)])
+    def graphs(self, size: Size, batch: int = 1) -> dict[Recipe, Graph]:
+        return {graph.recipe: graph for graph in self.manifest.graphs if (graph.size, graph.batch) == (size, batch)}
 
     def probes(self, size: Size) -> list[Probe]:
         """The probes that fit a graph of this size, largest first."""
-        with np.load(self.path / PROBES) as arrays:
-            probes = [Probe(arrays[f"image{n}"], arrays[f"probability{n}"]) for n in range(len(arrays) // 2)]
-        return sorted((p for p in probes if size.holds(*p.probability.shape)), key=lambda probe: -probe.image.size)
+        with self.reading():
+            return read_probes(self.path / PROBES, size)

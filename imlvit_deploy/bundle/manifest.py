@@ -1,12 +1,18 @@
 """What a bundle says about itself. docs/bundle.md describes the format."""
 
-from dataclasses import asdict, dataclass
-from typing import Any, Literal
+import math
+from typing import Annotated, Any, NamedTuple
 
-from imlvit_deploy.model.config import Feed, ModelConfig, Precision, Size
+import msgspec
+from msgspec import Meta, Struct
+
+from imlvit_deploy.bundle.precisions import TYPE_BYTES, Precision
+from imlvit_deploy.model.attention_shape import AttentionShape
+from imlvit_deploy.model.config import Feed, ModelConfig, Size
+from imlvit_deploy.system.files import digest
 
 KIND = "imlvit-deploy bundle"
-FORMAT = 1
+FORMAT = 2
 MAX_BATCH = 32
 
 MANIFEST = "manifest.json"
@@ -17,51 +23,141 @@ ENGINES = "engines"
 PROBES = "probes.npz"
 INPUT = "image"
 OUTPUT = "probability"
+LOGITS = "logits"
 
-Form = Literal["hybrid", "folded", "masked", "flash", "tiled"]
+FileName = Annotated[str, Meta(pattern=r"^\w[\w.-]*$")]
 
 
-@dataclass(frozen=True)
-class Graph:
-    """One static ONNX graph: (batch, height, width, 3) uint8 to (batch, height, width) float32."""
+class Port(Struct, frozen=True, array_like=True):
+    """A tensor that enters or leaves a step. Steps are joined by these names."""
+
+    name: str
+    dtype: str
+    shape: tuple[int, ...]
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * TYPE_BYTES[self.dtype]
+
+
+class Stage(Struct, frozen=True, tag="stage", tag_field="step"):
+    """One static ONNX file."""
+
+    file: FileName
+    key: str
+    """The same for two stages exactly when they compute the same thing, wherever their weights are stored."""
+    inputs: tuple[Port, ...]
+    outputs: tuple[Port, ...]
+    weight_files: tuple[FileName, ...]
+    any_size: bool = False
+    """Whether the graphs of every size share it."""
+
+
+class Span(Struct, frozen=True, array_like=True):
+    file: FileName
+    offset: int
+    length: int
+
+
+class AttentionStep(Struct, frozen=True, tag="attention", tag_field="step"):
+    """One launch of our kernel."""
+
+    inputs: tuple[Port]
+    outputs: tuple[Port]
+    shape: AttentionShape
+    tables: Span
+
+
+Step = Stage | AttentionStep
+
+
+class Recipe(NamedTuple):
+    """How a graph computes, whatever its size: a row of the table of precisions, and one of the table of forms."""
+
+    precision: str
+    form: str
+
+
+class Graph(Struct, frozen=True):
+    """A chain of steps from (batch, height, width, 3) uint8 to (batch, height, width) float32."""
 
     height: int
     width: int
     batch: int
-    precision: Precision
-    form: Form
-    file: str
+    precision: str
+    form: str
+    limits: Precision
+    """Whose limits it is held to."""
+    steps: tuple[Step, ...]
 
     @property
     def size(self) -> Size:
         return Size(self.height, self.width)
 
+    @property
+    def recipe(self) -> Recipe:
+        return Recipe(self.precision, self.form)
 
-@dataclass(frozen=True)
-class Manifest:
+    @property
+    def stages(self) -> list[Stage]:
+        return [step for step in self.steps if isinstance(step, Stage)]
+
+    @property
+    def logits(self) -> Port | None:
+        return next((port for port in self.steps[-1].outputs if port.name == LOGITS), None)
+
+    def __str__(self) -> str:
+        return f"{self.size} {self.precision} {self.form} graph" + (f" at batch {self.batch}" if self.batch > 1 else "")
+
+
+class Kernel(Struct, frozen=True):
+    """Our attention kernel, compiled for one size of window and one family of GPUs."""
+
+    file: FileName
+    entry: str
+    side: int
+    architecture: int
+    """A cubin runs on the GPUs of its major version, and PTX on any later GPU."""
+    query_tile: int
+    threads: int
+    shared_bytes: int
+
+
+class Manifest(Struct, frozen=True, kw_only=True):
+    kind: str = KIND
+    format: int = FORMAT
     name: str
     standin: bool
-    config: ModelConfig
-    feed: Feed
-    precision: Precision
-    batch: int
-    graphs: list[Graph]
-    files: dict[str, str]
-    """The SHA-256 of every other file."""
-    versions: dict[str, str]
-    parity: dict[str, dict[str, float]]
-    longest_side: int | None = None
-    """For a model trained on shrunken, padded photos: what a longer side is shrunk to, if not to the canvas."""
     source: str | None = None
     """The checkpoint's file name, without its folder."""
     source_sha256: str | None = None
+    target: str | None = None
+    """What `package` cut the bundle down to."""
+    config: ModelConfig
+    feed: Feed
+    longest_side: int | None = None
+    """For a model trained on shrunken, padded photos: what a longer side is shrunk to, if not to the canvas."""
+    precision: Precision
+    batch: int
+    steepness: float = 1.0
+    """How much wider the model's logits spread than the limits assume. See `parity`."""
+    given_back: list[str] = []
+    """In an int8 bundle, the products that were too sensitive for int8, the most sensitive first."""
+    versions: dict[str, str]
+    parity: dict[str, dict[str, float]] = {}
+    files: dict[FileName, str]
+    """The SHA-256 of every other file."""
+    kernels: list[Kernel] = []
+    standalone: Graph | None = None
+    """model.onnx, which is for other stacks."""
+    graphs: list[Graph]
+    checksum: str = ""
 
-    def to_json(self) -> dict[str, Any]:
-        return {"kind": KIND, "format": FORMAT, **asdict(self)}
+    def to_bytes(self) -> bytes:
+        fields = msgspec.to_builtins(self)
+        return msgspec.json.format(msgspec.json.encode(fields | {"checksum": checksum(fields)}), indent=1) + b"\n"
 
-    @classmethod
-    def from_json(cls, data: dict[str, Any]) -> "Manifest":
-        fields = {key: data[key] for key in cls.__dataclass_fields__ if key in data}
-        fields["config"] = ModelConfig(**data["config"])
-        fields["graphs"] = [Graph(**graph) for graph in data["graphs"]]
-        return cls(**fields)
+
+def checksum(fields: dict[str, Any]) -> str:
+    """Of the JSON as it stands, and not of `Manifest`, which a later version may give more fields."""
+    return digest({name: value for name, value in fields.items() if name != "checksum"})

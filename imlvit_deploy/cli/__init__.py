@@ -6,7 +6,7 @@ from typing import Annotated
 import typer
 
 import imlvit_deploy
-from imlvit_deploy.cli import bench, build, doctor, evaluate, export, predict, triton, verify
+from imlvit_deploy.cli import bench, build, doctor, evaluate, export, package, predict, triton, verify
 from imlvit_deploy.cli.console import say
 from imlvit_deploy.errors import ImlVitError
 
@@ -23,6 +23,7 @@ app.command()(verify.verify)
 app.command()(bench.bench)
 app.command(cls=predict.OptionalRayAddress)(predict.predict)
 app.command()(evaluate.evaluate)
+app.command()(package.package)
 app.command()(triton.triton)
 app.command()(doctor.doctor)
 

@@ -3,6 +3,7 @@
 import logging
 import sys
 import time
+import warnings
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 
@@ -81,7 +82,8 @@ def progress(total: int | None = None) -> Iterator[Callable[[], None]]:
     log.setLevel(logging.INFO)
     log.addHandler(handler)
     try:
-        with bar:
+        with bar, warnings.catch_warnings():
+            warnings.showwarning = lambda message, *_: say(f"Warning: {message}", error=True)
             yield advance
     finally:
         log.removeHandler(handler)

@@ -7,9 +7,10 @@ from typing import TYPE_CHECKING, Annotated
 from typer import Option
 
 from imlvit_deploy.bundle.manifest import MAX_BATCH
+from imlvit_deploy.bundle.precisions import Precision
 from imlvit_deploy.cli.build import show_engines
 from imlvit_deploy.cli.console import notice, progress, say
-from imlvit_deploy.model.config import Feed, Precision
+from imlvit_deploy.model.config import Feed
 
 if TYPE_CHECKING:
     from imlvit_deploy.commands.export import Exported
@@ -19,6 +20,7 @@ FEED_HELP = "How images reached the canvas in training. [default: what the check
 CANVAS_HELP = "The side of the model's input in training. [default: what the checkpoint records, else its tensors']"
 LONGEST_SIDE_HELP = "Shrink photos to this longer side before padding them. [default: the canvas]"
 WEIGHTS_HELP = "Which model to take from a checkpoint that has several, as in model_ema."
+CALIBRATION_HELP = "For int8: a folder of photos like those that it will see."
 
 
 def export(
@@ -30,18 +32,20 @@ def export(
     canvas: Annotated[int | None, Option(metavar="N", help=CANVAS_HELP)] = None,
     longest_side: Annotated[int | None, Option(metavar="N", help=LONGEST_SIDE_HELP)] = None,
     weights: Annotated[str | None, Option(metavar="NAME", help=WEIGHTS_HELP)] = None,
+    calibration: Annotated[Path | None, Option(metavar="IMAGES", exists=True, help=CALIBRATION_HELP)] = None,
 ) -> None:
     """Write a bundle from a checkpoint, and check it against the reference."""
     from imlvit_deploy.system.environment import require
 
     require("export", "export")
     from imlvit_deploy.bundle.folder import STANDIN_NOTICE
-    from imlvit_deploy.commands.export import build_engines, export_bundle, why_no_engines
+    from imlvit_deploy.commands.build import why_no_engines
+    from imlvit_deploy.commands.export import build_engines, export_bundle
     from imlvit_deploy.model.reference.feeding import Choices
 
     with progress():
         exported = export_bundle(
-            checkpoint, output, precision, batch_size, Choices(feed, canvas, longest_side, weights)
+            checkpoint, output, precision, batch_size, Choices(feed, canvas, longest_side, weights), calibration
         )
         _show_bundle(exported)
         if absence := why_no_engines():
@@ -63,6 +67,8 @@ def _show_bundle(exported: "Exported") -> None:
     say(f"\nWrote {exported.path}: {manifest.precision}, {feeding}, batch {manifest.batch}.")
     for name, figures in manifest.parity.items():
         say(f"  {name}: {Parity(**figures)}")
+    if manifest.precision == "int8":
+        say(f"\nToo sensitive for int8, and left in 16 bits: {', '.join(manifest.given_back) or 'no product'}.")
     for remark in exported.remarks:
         say(f"\n{remark}")
 

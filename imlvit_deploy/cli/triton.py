@@ -23,8 +23,8 @@ def triton(
     """Write a model repository for Triton Inference Server."""
     from imlvit_deploy.bundle.folder import find_bundle
     from imlvit_deploy.commands.triton import write_repository
-    from imlvit_deploy.runtime.runtime import open_bundle
+    from imlvit_deploy.runtime.options import open_bundle
 
     plan = write_repository(open_bundle(find_bundle(bundle), allow_standin), output, name, onnx)
-    serves = f"a plan that needs {plan.built_for}" if plan else "ONNX"
+    serves = f"a plan that needs {plan}" if plan else "ONNX"
     say(f"Wrote {output / name}, with {serves}.\n\nNext:\n  tritonserver --model-repository {shlex.quote(str(output))}")

@@ -1,8 +1,7 @@
 """The `verify` command's options and printing."""
 
-from itertools import chain
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 from typer import Option
 
@@ -11,8 +10,14 @@ from imlvit_deploy.cli.options import (
     BackendOption,
     BundleOption,
     DeviceOption,
+    JsonOption,
+    PrecisionOption,
+    check_writable,
 )
 from imlvit_deploy.errors import InputError, ParityError
+
+if TYPE_CHECKING:
+    from imlvit_deploy.commands.verify import Check
 
 
 def verify(
@@ -22,31 +27,49 @@ def verify(
     ] = None,
     backend: BackendOption = "auto",
     device: DeviceOption = "auto",
+    precision: PrecisionOption = "auto",
+    json: JsonOption = None,
+    write_probes: Annotated[
+        Path | None, Option(metavar="DIR", help="Only write the probes as plain files, for another program.")
+    ] = None,
 ) -> None:
     """Check parity with the reference on this machine."""
-    from imlvit_deploy.bundle.folder import STANDIN_NOTICE, find_bundle
-    from imlvit_deploy.bundle.parity import LIMITS
-    from imlvit_deploy.commands.predict.discover import discover
-    from imlvit_deploy.commands.verify import verify_images, verify_probes
-    from imlvit_deploy.runtime.runtime import Runtime
-    from imlvit_deploy.system.environment import require_reference
+    import msgspec
 
+    from imlvit_deploy.bundle.folder import STANDIN_NOTICE, Bundle, find_bundle
+    from imlvit_deploy.bundle.manifest import REFERENCE
+    from imlvit_deploy.commands import verify as work
+    from imlvit_deploy.commands.predict.discover import discover
+    from imlvit_deploy.system.environment import require_reference
+    from imlvit_deploy.system.files import write_json
+
+    opened = Bundle(find_bundle(bundle))
+    if write_probes:
+        say(f"Wrote {work.write_plain_probes(opened, write_probes)} probes and their limits to {write_probes}.")
+        return
     files = []
     if images:
         require_reference("--images")
+        opened.file(REFERENCE, "--images")
         if not (files := list(map(Path, discover([images]).images))):
             raise InputError(f"There are no images in {images}.")
-    with progress(), Runtime(find_bundle(bundle), backend, device=device, allow_standin=True) as runtime:
-        manifest = runtime.bundle.manifest
-        if manifest.standin:
-            notice(STANDIN_NOTICE)
-        say(f"{manifest.name} in {runtime.backend}, which computes in {runtime.precision}.")
-        misses = 0
-        for name, parity in chain(verify_probes(runtime), verify_images(runtime, files) if files else ()):
-            misses += not parity.passes(manifest.precision)
-            say(f"{'pass' if parity.passes(manifest.precision) else 'FAIL'}  {name}: {parity}")
-    if misses:
-        raise ParityError(
-            f"{misses} checks miss {manifest.precision} parity. The limits are {LIMITS[manifest.precision]}."
-        )
-    say(f"Within the {manifest.precision} limits.")
+    check_writable(json, *files)
+    if opened.manifest.standin:
+        notice(STANDIN_NOTICE)
+    checks = []
+    with progress():
+        for check in work.verify(opened, backend, device, precision, files):
+            checks.append(check)
+            _show(check)
+    failed = sum(not check.passed for check in checks)
+    if json:
+        about = {"bundle": opened.manifest.name, "standin": opened.manifest.standin, "passed": not failed}
+        write_json(json, about | {"checks": msgspec.to_builtins(checks)})
+    if failed:
+        raise ParityError(f"{failed} of {len(checks)} checks of {opened.manifest.name} failed.")
+    say(f"{opened.manifest.name} is within the {checks[0].limits} limits in {checks[0].backend}.")
+
+
+def _show(check: "Check") -> None:
+    where = check.backend + (f", which computes in {check.computed_in}" if check.computed_in else "")
+    say(f"{'pass' if check.passed else 'FAIL'}  {check.subject}, in {where}: {check.error or check.parity}")

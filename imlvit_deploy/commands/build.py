@@ -1,49 +1,78 @@
 """Building a bundle's TensorRT engines ahead of their first use."""
 
+import logging
+import re
 from collections.abc import Iterator
 from contextlib import closing
-from pathlib import Path
-from typing import NamedTuple, cast
+from typing import NamedTuple
 
-from imlvit_deploy.backends.base import as_backend_error
+from imlvit_deploy.backends import select
+from imlvit_deploy.backends.base import Backend, as_backend_error
 from imlvit_deploy.backends.tensorrt import TensorRt
-from imlvit_deploy.backends.tensorrt_build import RTX, Builder, EngineFacts
+from imlvit_deploy.backends.tensorrt_build import RTX, Builder, BuiltEngine, check_target
 from imlvit_deploy.bundle.folder import Bundle
+from imlvit_deploy.bundle.forms import KERNEL, STANDARD
 from imlvit_deploy.bundle.manifest import Graph
-from imlvit_deploy.bundle.parity import Parity
-from imlvit_deploy.errors import InputError
-from imlvit_deploy.runtime.opening import open_backend
+from imlvit_deploy.cuda.attention import kernels_for
+from imlvit_deploy.errors import BundleError, InputError
+from imlvit_deploy.model.config import WINDOW
+from imlvit_deploy.runtime.opening import is_absence, none_works, open_backend
+from imlvit_deploy.runtime.records import Record
 from imlvit_deploy.system.environment import require
+
+log = logging.getLogger(__name__)
 
 
 class Built(NamedTuple):
     graph: Graph
-    path: Path
-    facts: EngineFacts
-    parity: Parity | None
-    """None until the engine has run, which it does on the probes before its first use."""
+    engines: list[BuiltEngine]
+    """One for each of its stages."""
+    record: Record | None
+    """None until the engines have run, which they do on the probes before their first use."""
+
+
+def why_no_engines() -> str | None:
+    """What this machine lacks for building engines. One that has it all, but broken, finds that out by building."""
+    failures = {choice: choice.unavailable() for choice in select("tensorrt", "cuda")[0]}
+    absent = {choice: error for choice, error in failures.items() if error and is_absence(error)}
+    return str(none_works(dict(absent))) if len(absent) == len(failures) else None
+
+
+def builder_of(backend: Backend) -> Builder:
+    assert isinstance(backend, TensorRt)
+    return backend.builder
 
 
 def build_here(bundle: Bundle, device: str = "cuda") -> Iterator[Built]:
-    """Time the attention forms on this machine's GPU, and keep the fastest that passes parity."""
-    with closing(open_backend(bundle, "tensorrt", device)) as gate:
-        for size, batch in gate.shapes():
-            gate.session(size, batch)
-            record = gate.records[size, batch]
-            graph = gate.graph(size, batch, record["form"])
-            yield Built(graph, *cast(TensorRt, gate.backend).builder.engine(bundle, graph), Parity(**record["parity"]))
+    """Time the candidates on this machine's GPU, and keep the fastest that passes parity."""
+    with closing(open_backend(bundle, "tensorrt", device, effort="build")) as graphs:
+        for size, batch in graphs.gate.shapes():
+            graph, session = graphs.gate.choose(size, batch)
+            if session:
+                session.close()
+            engines = [builder_of(graphs.backend).engine(bundle, stage) for stage in graph.stages]
+            yield Built(graph, engines, graphs.gate.found[size, batch])
+
+
+def checked_target(bundle: Bundle, target: str) -> str:
+    require(RTX, "--target")
+    architecture = target.lower().replace("_", "")
+    if not re.fullmatch(r"sm\d{2,3}", architecture):
+        raise InputError(f"--target takes an architecture such as sm89, not {target!r}.")
+    if bundle.manifest.target not in (None, "tensorrt"):
+        raise BundleError(f"Building engines needs the graphs for TensorRT. {bundle.left_out()}")
+    with as_backend_error(RTX):
+        check_target(RTX, architecture, bundle.manifest.precision)
+    return architecture
 
 
 def build_for(bundle: Bundle, target: str) -> Iterator[Built]:
-    """Build the standard form for another machine's GPU. Needs none here."""
-    require(RTX, "--target")
+    """Build for another machine's GPU, in the form that it is expected to choose. Needs no GPU here."""
+    architecture = checked_target(bundle, target)
+    form = KERNEL if kernels_for(bundle, WINDOW, int(architecture.removeprefix("sm"))) else STANDARD
     with as_backend_error(RTX):
-        builder = Builder(RTX, target.lower().replace("_", ""))
-        if builder.architecture not in builder.rtx_targets():
-            raise InputError(
-                f"{RTX} builds for {', '.join(builder.rtx_targets())}, not {target}. "
-                "For another GPU, run `imlvit-deploy build` on it with the 'tensorrt' extra."
-            )
+        builder = Builder(RTX, architecture)
         for graph in reversed(bundle.manifest.graphs):
-            if graph.form == TensorRt.forms[0]:
-                yield Built(graph, *builder.engine(bundle, graph), None)
+            if graph.recipe == (bundle.manifest.precision, form):
+                log.info("Building the %s for %s", graph, architecture)
+                yield Built(graph, [builder.engine(bundle, stage) for stage in graph.stages], None)

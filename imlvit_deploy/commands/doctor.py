@@ -51,10 +51,10 @@ def conflicts() -> Iterator[Advice]:
     for family in RIVALS:
         present = [name for name in family if hints.installed_version(name)]
         if len(present) > 1:
-            kept = f"{present[0]}=={hints.installed_version(present[0])}"
+            pinned = f"{present[0]}=={hints.installed_version(present[0])}"
             yield Advice(
                 f"{' and '.join(present)} have overwritten each other's files.",
-                f'pip uninstall -y {" ".join(present)} && pip install --no-deps "{kept}"',
+                f'pip uninstall -y {" ".join(present)} && pip install --no-deps "{pinned}"',
             )
 
 

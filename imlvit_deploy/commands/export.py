@@ -11,15 +11,15 @@ import torch
 
 from imlvit_deploy.bundle.folder import DEFAULT_HOME, STANDIN_NOTICE, Bundle, read_manifest
 from imlvit_deploy.bundle.manifest import REFERENCE, Manifest
+from imlvit_deploy.bundle.precisions import Precision
 from imlvit_deploy.commands.build import Built, build_here
-from imlvit_deploy.cuda.driver import Cuda, NoGpuError
-from imlvit_deploy.errors import BackendError, BundleError, ImlVitError
+from imlvit_deploy.commands.predict.discover import discover
+from imlvit_deploy.errors import BackendError, BundleError, ImlVitError, InputError
 from imlvit_deploy.export import writer
-from imlvit_deploy.model.config import Feed, Precision
+from imlvit_deploy.model.config import Feed
 from imlvit_deploy.model.reference.checkpoint import Checkpoint
 from imlvit_deploy.model.reference.feeding import Choices
 from imlvit_deploy.model.reference.sources import resolve
-from imlvit_deploy.system.environment import MissingExtraError, missing, require
 
 log = logging.getLogger(__name__)
 
@@ -32,8 +32,16 @@ class Exported(NamedTuple):
 
 
 def export_bundle(
-    source: str | None, output: Path | None, precision: Precision, batch: int, choices: Choices
+    source: str | None,
+    output: Path | None,
+    precision: Precision,
+    batch: int,
+    choices: Choices,
+    calibration: Path | None = None,
 ) -> Exported:
+    photos = list(map(Path, discover([calibration]).images)) if calibration else []
+    if calibration and not photos:
+        raise InputError(f"There are no images in {calibration} to calibrate on.")
     checkpoint = resolve(source, choices)
     feed = checkpoint.feed()
     if checkpoint.standin:
@@ -45,7 +53,7 @@ def export_bundle(
                 f"Not replacing {output}, which holds {other}. Choose another folder with --output, "
                 f"or replace it with --output {shlex.quote(str(output))}."
             )
-    manifest = writer.export(checkpoint, output, precision, batch, feed, checkpoint.longest_side)
+    manifest = writer.export(checkpoint, output, precision, batch, feed, checkpoint.longest_side, photos)
     return Exported(output, manifest, checkpoint.remarks)
 
 
@@ -62,6 +70,8 @@ def _other_model_in(folder: Path, checkpoint: Checkpoint) -> str | None:
         return None  # The writer refuses a folder that holds anything but a bundle.
     if manifest.standin and checkpoint.standin:
         return None
+    if manifest.target:
+        return f"a package for {manifest.target}"
     same_file = manifest.source_sha256 is not None and manifest.source_sha256 == checkpoint.source_sha256
     old = describe_feeding(manifest.config.canvas, manifest.feed, manifest.longest_side)
     new = describe_feeding(checkpoint.model.config.canvas, checkpoint.feed(), checkpoint.longest_side)
@@ -81,19 +91,6 @@ def _other_model_in(folder: Path, checkpoint: Checkpoint) -> str | None:
 def _same_tensors(reference: Path, checkpoint: Checkpoint) -> bool:
     stored, state = safetensors.torch.load_file(reference), checkpoint.model.state_dict()
     return stored.keys() == state.keys() and all(torch.equal(stored[key], state[key]) for key in state)
-
-
-def why_no_engines() -> str | None:
-    """What this machine lacks for building engines: a GPU or TensorRT. Neither is a failure of the export."""
-    try:
-        Cuda()
-        if missing("tensorrt"):
-            require("tensorrt-rtx", "TensorRT")
-    except (NoGpuError, MissingExtraError) as absence:
-        return str(absence)
-    except BackendError:
-        return None  # A GPU that is there and broken. The build reports it.
-    return None
 
 
 def build_engines(bundle: Path) -> Iterator[Built]:

@@ -3,14 +3,15 @@
 import re
 import shutil
 import tempfile
+from contextlib import closing
 from pathlib import Path
-from typing import NamedTuple
 
-from imlvit_deploy.bundle import store
+from imlvit_deploy.backends import named
 from imlvit_deploy.bundle.folder import Bundle
-from imlvit_deploy.bundle.manifest import INPUT, MODEL, OUTPUT, REFERENCE, WEIGHTS
+from imlvit_deploy.bundle.manifest import INPUT, MODEL, OUTPUT
+from imlvit_deploy.commands.single_engine import build_single
 from imlvit_deploy.errors import InputError
-from imlvit_deploy.system.files import sha256
+from imlvit_deploy.runtime.trial import Demands, must_pass, try_here
 
 CONFIG = """\
 name: "{name}"
@@ -20,39 +21,25 @@ max_batch_size: 0
 input [{{ name: "{input}" data_type: TYPE_UINT8 dims: [{dims}, 3] }}]
 output [{{ name: "{output}" data_type: TYPE_FP32 dims: [{dims}] }}]
 parameters {{ key: "feed" value {{ string_value: "{feed}" }} }}
+parameters {{ key: "longest_side" value {{ string_value: "{longest_side}" }} }}
 """
 
 
-class Plan(NamedTuple):
-    path: Path
-    built_for: str
+def write_repository(bundle: Bundle, repository: Path, name: str, onnx: bool = False) -> str | None:
+    """Add the model `name` to a repository. Returns what its plan needs, or None if it serves ONNX.
 
-
-def verified_plan(bundle: Bundle) -> Plan | None:
-    """The newest whole-canvas engine that has passed parity. The server can't load those of `tensorrt-rtx`."""
-    found = store.records(bundle, f"passed-tensorrt-{bundle.sizes[-1]}-b{bundle.manifest.batch}-*")
-    for _, record in sorted(found, key=lambda item: -item[0].stat().st_mtime):
-        if record.get("bundle") == bundle.identity:
-            for folder in store.folders(bundle):
-                path = folder / record["engine"]["file"]
-                if path.is_file() and sha256(path) == record["engine"]["sha256"]:
-                    return Plan(path, f"TensorRT {record['version']} on {record['device']}")
-    return None
-
-
-def write_repository(bundle: Bundle, repository: Path, name: str, onnx: bool = False) -> Plan | None:
-    """Add the model `name` to a repository. Returns the plan that it serves, or None if it serves ONNX."""
+    It serves a plan where plain TensorRT can build one and check it on this machine's GPU. The server can't load those
+    of `tensorrt-rtx`.
+    """
     if not re.fullmatch(r"[A-Za-z0-9][A-Za-z0-9_.-]*", name):
         raise InputError(f"A model's name takes letters, digits, '_', '.' and '-', not {name!r}.")
     target = repository / name
     if target.exists():
         raise InputError(f"{target} exists. Remove it, or choose another --name.")
-    manifest, plan = bundle.manifest, None if onnx else verified_plan(bundle)
-    if plan:
-        copies = {"model.plan": plan.path}
-    else:  # The server reads a graph with external weights from a folder named like the file.
-        files = [MODEL, WEIGHTS, *([REFERENCE] if REFERENCE.encode() in (bundle.path / MODEL).read_bytes() else [])]
-        copies = {f"model.onnx/{file}": bundle.path / file for file in files}
+    manifest, model_file = bundle.manifest, bundle.file(MODEL, "A Triton repository")
+    plan = None if onnx or named("tensorrt").unavailable() else build_single(bundle)
+    if not plan and manifest.format == 1:  # Export did not always run this file then.
+        check_standalone(bundle)
     config = CONFIG.format(
         name=name,
         platform="tensorrt_plan" if plan else "onnxruntime_onnx",
@@ -60,13 +47,28 @@ def write_repository(bundle: Bundle, repository: Path, name: str, onnx: bool = F
         output=OUTPUT,
         dims=f"{manifest.batch}, {manifest.config.canvas}, {manifest.config.canvas}",
         feed=manifest.feed,
+        longest_side=manifest.longest_side or manifest.config.canvas,
     )
     repository.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(prefix=".", dir=repository) as scratch:
         model = Path(scratch, name)
-        for file, source in copies.items():
-            (model / "1" / file).parent.mkdir(parents=True, exist_ok=True)
-            shutil.copyfile(source, model / "1" / file)
+        version = model / "1"
+        version.mkdir(parents=True)
+        with bundle.reading():
+            if plan:
+                (version / "model.plan").write_bytes(plan.plan)
+            elif manifest.standalone and (weight_files := manifest.standalone.stages[0].weight_files):
+                (version / MODEL).mkdir()  # The server reads a graph with external weights from a folder of this name.
+                for file in (MODEL, *weight_files):
+                    shutil.copyfile(bundle.path / file, version / MODEL / file)
+            else:
+                shutil.copyfile(model_file, version / MODEL)
         (model / "config.pbtxt").write_text(config)
         model.rename(target)
-    return plan
+    return f"{plan.facts['library']} on {plan.facts['gpu']}" if plan else None
+
+
+def check_standalone(bundle: Bundle) -> None:
+    assert bundle.manifest.standalone
+    with closing(named("openvino").open()) as backend:
+        must_pass(try_here(backend, bundle, bundle.manifest.standalone, Demands(every_probe=False)))

@@ -2,6 +2,7 @@
 
 import ctypes
 import operator
+import sys
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,7 +12,6 @@ from imlvit_deploy.errors import InputError
 
 LEGACY_STREAM = 1  # CUDA's handle for the default stream. Both protocols forbid 0.
 DLPACK_CUDA = (2, 13)  # Device and managed memory.
-DLPACK_TYPES = {(1, 8): "uint8", (2, 32): "float32"}
 DLPACK_KINDS = {0: "int", 1: "uint", 2: "float", 4: "bfloat", 5: "complex", 6: "bool"}
 
 
@@ -55,24 +55,40 @@ _capsule_pointer = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c
 
 def device_array(array: Any, stream: int) -> DeviceArray | None:
     """Where a GPU array's memory is, for use on `stream`. None for anything else."""
+    torch = sys.modules.get("torch")
+    if torch and isinstance(array, torch.Tensor):
+        # Its DLPack export fails unless its GPU is torch's current one, so it is asked for its stream directly.
+        if not array.is_cuda:
+            return None
+        strides = [step * array.element_size() for step in array.stride()]
+        producer = torch.cuda.current_stream(array.device).cuda_stream or LEGACY_STREAM
+        dtype = _known_type(str(array.dtype).removeprefix("torch."))
+        return _pitched(array.data_ptr(), array.shape, dtype, strides, producer, array)
     if hasattr(array, "__dlpack_device__") and array.__dlpack_device__()[0] in DLPACK_CUDA:
-        try:
-            # The producer orders `stream` after its own work. The capsule keeps the memory alive while we hold it.
-            capsule = array.__dlpack__(stream=stream)
-        except (BufferError, RuntimeError) as error:
-            raise InputError(f"This GPU array can't be shared: {error}") from None
-        tensor = DLTensor.from_address(_capsule_pointer(capsule, b"dltensor"))
-        dtype = DLPACK_TYPES.get((tensor.code, tensor.bits))
-        if dtype is None:
-            found = f"{DLPACK_KINDS.get(tensor.code, 'type')}{tensor.bits}"
-            raise InputError(f"On the GPU an image must be uint8 and an output float32, not {found}.")
-        strides = [step * tensor.bits // 8 for step in tensor.strides[: tensor.ndim]] if tensor.strides else None
-        pointer = (tensor.data or 0) + tensor.byte_offset
-        return _pitched(pointer, tensor.shape[: tensor.ndim], np.dtype(dtype), strides, stream, capsule)
+        return _from_dlpack(array, stream)
     if (face := getattr(array, "__cuda_array_interface__", None)) is not None:
         producer = face.get("stream") or stream
         return _pitched(face["data"][0], face["shape"], np.dtype(face["typestr"]), face.get("strides"), producer, array)
     return None
+
+
+def _from_dlpack(array: Any, stream: int) -> DeviceArray:
+    try:
+        # The producer orders `stream` after its own work. The capsule keeps the memory alive while we hold it.
+        capsule = array.__dlpack__(stream=stream)
+    except (BufferError, RuntimeError) as error:
+        raise InputError(f"This GPU array can't be shared: {error}") from None
+    tensor = DLTensor.from_address(_capsule_pointer(capsule, b"dltensor"))
+    dtype = _known_type(f"{DLPACK_KINDS.get(tensor.code, 'type')}{tensor.bits}")
+    strides = [step * dtype.itemsize for step in tensor.strides[: tensor.ndim]] if tensor.strides else None
+    pointer = (tensor.data or 0) + tensor.byte_offset
+    return _pitched(pointer, tensor.shape[: tensor.ndim], dtype, strides, stream, capsule)
+
+
+def _known_type(name: str) -> np.dtype:
+    if name not in ("uint8", "float32"):
+        raise InputError(f"On the GPU an image must be uint8 and an output float32, not {name}.")
+    return np.dtype(name)
 
 
 def _pitched(pointer: int, shape: Any, dtype: np.dtype, strides: Any, stream: int, owner: Any) -> DeviceArray:

@@ -8,7 +8,7 @@ from imlvit_deploy.cuda.driver import Cuda
 THREADS = 256
 PTX = b"""
 .version 7.0
-.target sm_75
+.target sm_52
 .address_size 64
 .visible .entry swap(.param .u64 pixels, .param .u32 count)
 {
@@ -42,7 +42,5 @@ class ChannelSwap:
         self.kernel = cuda.call("cuModuleGetFunction", module, b"swap")
 
     def __call__(self, pixels: int, count: int, stream: int) -> None:
-        arguments = ((pixels, count), (ctypes.c_void_p, ctypes.c_uint32))
-        self.cuda.call(
-            "cuLaunchKernel", self.kernel, -(-count // THREADS), 1, 1, THREADS, 1, 1, 0, stream, arguments, 0
-        )
+        blocks = (-(-count // THREADS), 1, 1)
+        self.cuda.launch(self.kernel, blocks, THREADS, 0, stream, [(pixels, ctypes.c_void_p), (count, ctypes.c_uint32)])

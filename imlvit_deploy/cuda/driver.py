@@ -1,94 +1,149 @@
 """The CUDA driver through `cuda-bindings`, with every return code checked. Handles are plain integers."""
 
 import ctypes
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
+from functools import cached_property
 from typing import Any
 
 import numpy as np
 
 from imlvit_deploy.cuda.arrays import DeviceArray
-from imlvit_deploy.errors import BackendError, InputError
+from imlvit_deploy.errors import BackendError, ImlVitError, InputError
+from imlvit_deploy.system.environment import missing, require
+from imlvit_deploy.system.nvidia import nvidia_driver
 
 STREAM_NON_BLOCKING = 1
-EVENT_DISABLE_TIMING = 2
+EVENT_BLOCKING_SYNC, EVENT_DISABLE_TIMING = 1, 2
+ABSENT = ("CUDA_ERROR_NO_DEVICE", "CUDA_ERROR_STUB_LIBRARY")
+CAPTURE_INVALIDATED = "CUDA_ERROR_STREAM_CAPTURE_INVALIDATED"
+CAPTURE_ATTEMPTS = 3
+# The errors of which cuda.h says that they leave the process inconsistent, so that every later call returns them too.
+FATAL = {
+    f"CUDA_ERROR_{name}"
+    for name in (
+        *("ILLEGAL_ADDRESS", "LAUNCH_TIMEOUT", "ASSERT", "HARDWARE_STACK_ERROR", "ILLEGAL_INSTRUCTION"),
+        *("MISALIGNED_ADDRESS", "INVALID_ADDRESS_SPACE", "INVALID_PC", "LAUNCH_FAILED", "TENSOR_MEMORY_LEAK"),
+        *("CONTAINED", "ECC_UNCORRECTABLE", "EXTERNAL_DEVICE", "CONTEXT_IS_DESTROYED"),
+    )
+}
 
 
 class NoGpuError(BackendError):
     """There is no GPU to use, as opposed to a GPU that a back end can't use."""
 
 
+class UnsuitedError(BackendError):
+    """A back end is not made for this driver, GPU, context or bundle, as opposed to broken."""
+
+
+class FaultError(BackendError):
+    """A kernel has faulted, and this process can't use the GPU any more."""
+
+
+def _started_driver() -> Any:
+    no_driver = NoGpuError("No NVIDIA driver was found.")
+    if missing("cuda-bindings"):
+        found = nvidia_driver()
+        if not found or not found.gpus:
+            raise NoGpuError("The NVIDIA driver has no usable GPU. Check with nvidia-smi.") if found else no_driver
+        require("cuda-bindings", "Using the GPU")
+    from cuda.bindings import driver
+
+    try:
+        (status,) = driver.cuInit(0)
+    except RuntimeError:
+        raise no_driver from None
+    if status != driver.CUresult.CUDA_SUCCESS:
+        kind = NoGpuError if status.name in ABSENT else BackendError
+        raise kind(f"The NVIDIA driver has no usable GPU ({status.name}). Check with nvidia-smi.")
+    return driver
+
+
 class Cuda:
-    """One GPU, in the calling thread's context if that is on it, and otherwise in the primary one."""
+    """One GPU, in the calling thread's context if that is on it, and otherwise in the primary one.
+
+    Making one creates no context, and so takes no GPU memory. The first use of `current` does.
+    """
 
     def __init__(self, index: int | None = None) -> None:
-        try:
-            from cuda.bindings import driver
-        except ImportError:
-            raise NoGpuError("cuda-bindings is missing: pip install 'cuda-bindings>=13,<14'") from None
-        self.driver: Any = driver
-        self.context = 0
+        self.driver = _started_driver()
         self.fatal: str | None = None
-        try:
-            (status,) = driver.cuInit(0)
-        except RuntimeError:
-            raise NoGpuError("No NVIDIA driver was found. Install one for CUDA 13 (580 or later).") from None
-        if status != driver.CUresult.CUDA_SUCCESS:
-            raise NoGpuError(f"The NVIDIA driver has no usable GPU ({status.name}). Check with nvidia-smi.")
         current = int(self.call("cuCtxGetCurrent"))
         own = int(self.call("cuCtxGetDevice")) if current else None
         self.index = (own or 0) if index is None else index
         if self.index >= (count := self.call("cuDeviceGetCount")):
-            raise BackendError(f"There is no GPU {self.index}: CUDA sees {count}.")
-        device = self.call("cuDeviceGet", self.index)
-        self.name = self.call("cuDeviceGetName", 256, device).partition(b"\0")[0].decode().strip()
-        attribute = driver.CUdevice_attribute
-        major = self.call("cuDeviceGetAttribute", attribute.CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR, device)
-        minor = self.call("cuDeviceGetAttribute", attribute.CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR, device)
-        self.architecture = f"sm{major}{minor}"
+            raise NoGpuError(f"There is no GPU {self.index}: CUDA sees {count}.")
+        self.device = self.call("cuDeviceGet", self.index)
+        self.name = self.call("cuDeviceGetName", 256, self.device).partition(b"\0")[0].decode().strip()
+        self.capability = 10 * self.attribute("COMPUTE_CAPABILITY_MAJOR") + self.attribute("COMPUTE_CAPABILITY_MINOR")
+        self.architecture = f"sm{self.capability}"
         self.driver_version = self.call("cuDriverGetVersion")
-        # Held for the life of the process, as CUDA's own runtime holds it: other libraries share it.
-        primary = int(self.call("cuDevicePrimaryCtxRetain", device))
-        self.context = current if own == self.index else primary
-        self.primary = self.context == primary
-        if not self.primary:
-            self.call("cuDevicePrimaryCtxRelease", device)
+        self._callers_context = current if own == self.index else 0
+
+    def attribute(self, name: str) -> int:
+        attribute = getattr(self.driver.CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{name}")
+        return int(self.call("cuDeviceGetAttribute", attribute, self.device))
+
+    @cached_property
+    def context(self) -> int:
+        # The primary context is held for the life of the process, as CUDA's own runtime holds it: libraries share it.
+        return self._callers_context or int(self.call("cuDevicePrimaryCtxRetain", self.device))
 
     def call(self, function: str, *arguments: Any) -> Any:
         status, *values = getattr(self.driver, function)(*arguments)
         if status != self.driver.CUresult.CUDA_SUCCESS:
-            raise self.failure(f"{function} returned {status.name}")
+            raise self._failure(f"{function} returned {status.name}", status.name)
         return values[0] if len(values) == 1 else values
 
-    def failure(self, cause: str) -> BackendError:
-        """An error that says whether the GPU can still be used. After a fault in a kernel, every call fails."""
-        if not self.context:
-            return BackendError(f"{cause}.")
-        if self.driver.cuCtxSynchronize()[0] != self.driver.CUresult.CUDA_SUCCESS:
+    def _failure(self, cause: str, status: str) -> BackendError:
+        if status in FATAL:
             self.fatal = self.fatal or f"{cause}. CUDA can't recover from this: restart the process."
-            return BackendError(self.fatal)
+            return FaultError(self.fatal)
         advice = "free some GPU memory and try again" if "memory" in cause.lower() else "the call can be repeated"
         return BackendError(f"{cause}. The GPU is still usable: {advice}.")
 
+    def _status(self) -> str:
+        """What a harmless call returns. Waiting for the device would tell too, but would break anyone's capture."""
+        status, stream = self.driver.cuStreamCreate(STREAM_NON_BLOCKING)
+        if status == self.driver.CUresult.CUDA_SUCCESS:
+            (status,) = self.driver.cuStreamQuery(stream)
+            self.driver.cuStreamDestroy(stream)
+        return status.name
+
     def require_primary_context(self, backend: str) -> None:
-        if not self.primary:
-            raise BackendError(
+        if not self._callers_context:
+            return
+        primary = int(self.call("cuDevicePrimaryCtxRetain", self.device))
+        self.call("cuDevicePrimaryCtxRelease", self.device)
+        if primary != self._callers_context:
+            raise UnsuitedError(
                 f"{backend} runs only in CUDA's primary context, and another is current. "
                 "Use pycuda.autoprimaryctx rather than pycuda.autoinit, or a TensorRT back end."
             )
+
+    def require_cuda(self, major: int, library: str, remedy: str) -> None:
+        """Refuse a library that is built for a newer CUDA than the driver runs, or than the GPU is supported by."""
+        if self.driver_version // 1000 < major:
+            raise UnsuitedError(
+                f"{library} is built for CUDA {major}, and the NVIDIA driver runs up to CUDA "
+                f"{self.driver_version // 1000}. Update the driver, or install a build that suits it: {remedy}"
+            )
+        if major >= 13 and self.capability < 75:
+            raise UnsuitedError(f"{library} is built for CUDA {major}, which has dropped {self.architecture} GPUs.")
 
     @contextmanager
     def current(self) -> Iterator[None]:
         """Make the context current, and leave the thread's as it was."""
         if self.fatal:
-            raise BackendError(self.fatal)
+            raise FaultError(self.fatal)
         self.call("cuCtxPushCurrent", self.context)
         try:
             yield
-        except (BackendError, InputError):
+        except ImlVitError:
             raise
         except RuntimeError as error:  # From a library that called CUDA itself.
-            raise self.failure(str(error).strip().rstrip(".")) from error
+            raise self._failure(str(error).strip().rstrip("."), self._status()) from error
         finally:
             self.call("cuCtxPopCurrent")
 
@@ -108,16 +163,45 @@ class Cuda:
         return self.own(resources, "cuStreamCreate", "cuStreamDestroy", STREAM_NON_BLOCKING)
 
     def event(self, resources: ExitStack, timing: bool = False) -> int:
-        return self.own(resources, "cuEventCreate", "cuEventDestroy", 0 if timing else EVENT_DISABLE_TIMING)
+        """A thread that waits for it sleeps. By default it would spin, and take a core from decoding."""
+        flags = EVENT_BLOCKING_SYNC | (0 if timing else EVENT_DISABLE_TIMING)
+        return self.own(resources, "cuEventCreate", "cuEventDestroy", flags)
 
-    def capture(self, resources: ExitStack, stream: int, work: Callable[[], None]) -> int:
-        """Record what `work` queues on the stream as a CUDA graph."""
-        self.call("cuStreamBeginCapture", stream, self.driver.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_THREAD_LOCAL)
-        try:
-            work()
-        finally:
-            graph = self.own(resources, "cuStreamEndCapture", "cuGraphDestroy", stream)
-        return self.own(resources, "cuGraphInstantiate", "cuGraphExecDestroy", graph, 0)
+    def capture(self, resources: ExitStack, stream: int, work: Callable[[], None]) -> int | None:
+        """Record what `work` queues on the stream as a CUDA graph.
+
+        Any thread of the host program that waits for the whole device spoils a capture. None if that keeps happening.
+        """
+        mode = self.driver.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_THREAD_LOCAL
+        for _ in range(CAPTURE_ATTEMPTS):
+            self.call("cuStreamBeginCapture", stream, mode)
+            failure = None
+            try:
+                work()
+            except BaseException as error:
+                failure = error
+            status, graph = self.driver.cuStreamEndCapture(stream)
+            if status == self.driver.CUresult.CUDA_SUCCESS:
+                resources.callback(self.call, "cuGraphDestroy", int(graph))
+            if status.name == CAPTURE_INVALIDATED and isinstance(failure, Exception | None):
+                continue
+            if failure or status != self.driver.CUresult.CUDA_SUCCESS:
+                raise failure or self._failure(f"cuStreamEndCapture returned {status.name}", status.name)
+            return self.own(resources, "cuGraphInstantiate", "cuGraphExecDestroy", int(graph), 0)
+        return None
+
+    def launch(
+        self,
+        function: Any,
+        blocks: tuple[int, int, int],
+        threads: int,
+        shared_bytes: int,
+        stream: int,
+        arguments: Sequence[tuple[int, type]],
+    ) -> None:
+        """Each argument is a value and its ctypes type."""
+        values, types = zip(*arguments, strict=True)
+        self.call("cuLaunchKernel", function, *blocks, threads, 1, 1, shared_bytes, stream, (values, types), 0)
 
     def copy_rows(
         self, target: int, target_pitch: int, source: int, source_pitch: int, like: DeviceArray, stream: int

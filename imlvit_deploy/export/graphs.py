@@ -1,60 +1,80 @@
-"""Turning a traced template into one graph: its precision, batch size, attention form and weights."""
+"""Which graphs a bundle gets, and putting each together from its stages."""
 
-import numpy as np
-import onnx
-from onnx import TensorProto, helper, numpy_helper
+from functools import cache
 
-from imlvit_deploy.bundle.manifest import Graph
-from imlvit_deploy.export.forms import FORMS, MICROSOFT, Site
-from imlvit_deploy.export.trace import OPSET, PLACEHOLDER
+import onnx_ir as ir
+
+from imlvit_deploy.bundle.forms import FORMS, KERNEL, STANDARD
+from imlvit_deploy.bundle.manifest import OUTPUT, AttentionStep, Graph, Recipe, Step
+from imlvit_deploy.bundle.precisions import PRECISIONS, Precision
+from imlvit_deploy.export.calibration import Calibrated
+from imlvit_deploy.export.nodes import DATA_TYPES
+from imlvit_deploy.export.stages import Cut, StageWriter
+from imlvit_deploy.export.tensors import Tensors
+from imlvit_deploy.export.trace import Template, templates
 from imlvit_deploy.export.weights import WeightStore
+from imlvit_deploy.model.attention_shape import AttentionShape
+from imlvit_deploy.model.config import Size
+from imlvit_deploy.model.deploy.model import DeployModel
 
-ONNX_TYPES = {"fp32": TensorProto.FLOAT, "fp16": TensorProto.FLOAT16, "bf16": TensorProto.BFLOAT16}
-BF16_OPSET = 22  # The first whose Conv takes bf16.
-IR_VERSION = 10
+
+def planned_graphs(precision: Precision, batch: int, with_kernel: bool) -> list[tuple[Recipe, int]]:
+    """Each recipe and batch size that every image size gets."""
+    planned = []
+    for form, facts in FORMS.items():
+        if facts.gpu and (form != KERNEL or with_kernel) and (facts.int8 or not PRECISIONS[precision].int8):
+            planned += [(Recipe(precision, form), count) for count in (1, batch)]
+        if facts.cpu_ladder:
+            planned += [(Recipe(step, form), 1) for step in PRECISIONS[precision].cpu_ladder]
+        if facts.cpu_fp32:
+            planned.append((Recipe("fp32", form), 1))
+    return list(dict.fromkeys(planned))
 
 
-def instantiate(template: onnx.ModelProto, spec: Graph, weights: WeightStore) -> onnx.ModelProto:
-    source = template.graph
-    data_type = ONNX_TYPES[spec.precision]
-    dtype = helper.tensor_dtype_to_np_dtype(data_type)
-    shapes = {value.name: [dim.dim_value for dim in value.type.tensor_type.shape.dim] for value in source.value_info}
-    constants = {tensor.name: tensor for tensor in source.initializer}
-    graph = helper.make_graph([], "imlvit", source.input[:1], source.output)
-    for end in (graph.input[0], graph.output[0]):
-        end.type.tensor_type.shape.dim[0].dim_value = spec.batch
-
-    def retyped(original: int) -> int:
-        return data_type if original == TensorProto.FLOAT16 else original
-
-    for node in source.node:
-        if node.domain == PLACEHOLDER:
-            queries, features = shapes[node.input[0]][2:]
-            site = Site(node, queries, shapes[node.input[3]][3], features, dtype)
-            FORMS[spec.form](site, *node.input)
-            site.nodes[-1].output[0] = node.output[0]
-            graph.node.extend(site.nodes)
-        else:
-            graph.node.append(node)
-            node = graph.node[-1]
-            if node.op_type == "Cast":
-                target = next(attribute for attribute in node.attribute if attribute.name == "to")
-                target.i = retyped(target.i)
-            elif node.op_type in ("Reshape", "Resize"):
-                # The deploy model keeps the batch in the first axis, and these two alone spell that axis out.
-                shape = numpy_helper.to_array(constants[node.input[-1]]).copy()
-                shape[0] *= spec.batch if shape[0] > 0 else 1
-                node.input[-1] = "shape_" + "_".join(map(str, shape))
-                constants[node.input[-1]] = numpy_helper.from_array(shape)
-
-    for name in sorted(constants.keys() & {name for node in graph.node for name in node.input}):
-        value = numpy_helper.to_array(constants[name])
-        graph.initializer.append(
-            numpy_helper.from_array(value.astype(dtype) if value.dtype == np.float16 else value, name)
+class GraphWriter:
+    def __init__(
+        self, model: DeployModel, store: WeightStore, precision: Precision, calibrated: Calibrated | None
+    ) -> None:
+        self.store, self.precision = store, precision
+        self.plain = Tensors(model)
+        self.rotated, self.int8_ranges = (
+            (Tensors(calibrated.model), calibrated.ranges) if calibrated else (self.plain, {})
         )
-    graph.initializer.extend(
-        weights.initializer(value.name, retyped(value.type.tensor_type.elem_type)) for value in source.input[1:]
-    )
-    opsets = {"": BF16_OPSET if spec.precision == "bf16" else OPSET} | ({MICROSOFT: 1} if spec.form == "flash" else {})
-    imports = [helper.make_opsetid(domain, version) for domain, version in opsets.items()]
-    return helper.make_model(graph, opset_imports=imports, ir_version=IR_VERSION, producer_name="imlvit-deploy")
+        self._steps = cache(self._write_steps)
+        self.whole = Size(model.encoder_net.config.canvas, model.encoder_net.config.canvas)
+
+    def _tensors(self, recipe: Recipe) -> Tensors:
+        return self.rotated if PRECISIONS[recipe.precision].int8 else self.plain
+
+    def standalone(self, batch: int, notes: dict[str, str]) -> Graph:
+        """model.onnx: the whole canvas in standard operators, with the probabilities as its only output."""
+        recipe = Recipe(self.precision, STANDARD)
+        (model,) = self._writer(recipe, batch).write(templates(self._tensors(recipe).model, self.whole), [OUTPUT])
+        assert isinstance(model, ir.Model)
+        model.metadata_props.update(notes)
+        return Graph(*self.whole, batch, *recipe, self.precision, (self.store.write_standalone(model),))
+
+    def graph(self, size: Size, recipe: Recipe, batch: int) -> Graph:
+        parts = templates(self._tensors(recipe).model, size)
+        groups = [tuple(parts)] if size == self.whole and FORMS[recipe.form].one_stage else [(part,) for part in parts]
+        steps = tuple(step for group in groups for step in self._steps(group, recipe, batch))
+        return Graph(*size, batch, *recipe, "fp32" if recipe.precision == "fp32" else self.precision, steps)
+
+    def _writer(self, recipe: Recipe, batch: int) -> StageWriter:
+        ranges = self.int8_ranges if PRECISIONS[recipe.precision].int8 else {}
+        return StageWriter(self._tensors(recipe), recipe, batch, FORMS[recipe.form].cpu_ladder, ranges)
+
+    def _write_steps(self, parts: tuple[Template, ...], recipe: Recipe, batch: int) -> list[Step]:
+        name = f"{parts[0].name if len(parts) == 1 else 'whole'}-b{batch}-{recipe.precision}"
+        return [
+            self._attention(step, recipe, batch)
+            if isinstance(step, Cut)
+            else self.store.write_stage(step, name, parts[0].any_size)
+            for step in self._writer(recipe, batch).write(parts)
+        ]
+
+    def _attention(self, cut: Cut, recipe: Recipe, batch: int) -> AttentionStep:
+        tables = self._tensors(recipe).typed(f"{cut.layer}.tables", DATA_TYPES[cut.qkv.dtype])
+        _, offsets, features = tables.shape
+        shape = AttentionShape(batch, cut.keys, cut.queries, side=(offsets + 1) // 2, features=features)
+        return AttentionStep((cut.qkv,), (cut.mixed,), shape, self.store.place(tables))

@@ -9,11 +9,11 @@ from filelock import FileLock, Timeout
 
 from imlvit_deploy.bundle.folder import read_manifest
 from imlvit_deploy.bundle.manifest import ENGINES, MANIFEST
+from imlvit_deploy.bundle.store import users_files
 from imlvit_deploy.errors import BundleError
 from imlvit_deploy.system.files import exchange, flush
 
 LITTER = {".DS_Store", "Thumbs.db", "desktop.ini"}
-MADE_HERE = {".engine", ".json", ".lock", ".cache", ".imlvit-partial"}
 
 
 def check_replaceable(folder: Path) -> None:
@@ -25,15 +25,13 @@ def check_replaceable(folder: Path) -> None:
     except BundleError as error:
         raise BundleError(f"Not overwriting {folder}. {error} Choose another --output, or remove it.") from None
     foreign = [path for path in folder.iterdir() if path.name not in ours]
-    foreign += [
-        path for path in folder.glob(f"{ENGINES}/*") if path.suffix not in MADE_HERE and path.name not in LITTER
-    ]
+    foreign += [path for path in users_files(folder / ENGINES) if path.name not in LITTER]
     if foreign:
         raise BundleError(f"Not overwriting {folder}: {foreign[0]} is not part of the bundle. Move it out first.")
 
 
 @contextmanager
-def staged(output: Path) -> Iterator[Path]:
+def replacing_folder(output: Path) -> Iterator[Path]:
     """An empty folder that becomes `output` if the block succeeds."""
     output = output.resolve()
     if output == Path.cwd().resolve() or output.is_mount():

@@ -1,33 +1,40 @@
-"""An export from start to end: probes, graphs, the parity gate, and the manifest."""
+"""An export from start to end: the probes, the graphs, the kernels, the checks and the manifest."""
 
+import json
 import logging
-from contextlib import closing
-from dataclasses import asdict, replace
+from collections.abc import Sequence
+from dataclasses import asdict
 from pathlib import Path
 
-import numpy as np
-import onnx
+import safetensors.torch
+import torch
 
-from imlvit_deploy.bundle.folder import Bundle
-from imlvit_deploy.bundle.manifest import MANIFEST, MAX_BATCH, MODEL, PROBES, Form, Graph, Manifest
-from imlvit_deploy.bundle.parity import Parity
-from imlvit_deploy.errors import InputError, ParityError
-from imlvit_deploy.export.graphs import instantiate
-from imlvit_deploy.export.replacing import staged
-from imlvit_deploy.export.rounding import Rounded
-from imlvit_deploy.export.trace import trace
+from imlvit_deploy.bundle.manifest import (
+    MAX_BATCH,
+    PROBES,
+    REFERENCE,
+    AttentionStep,
+    Graph,
+    Kernel,
+    Manifest,
+)
+from imlvit_deploy.bundle.precisions import PRECISIONS, Precision
+from imlvit_deploy.bundle.probes import write_probes
+from imlvit_deploy.errors import InputError
+from imlvit_deploy.export import checks
+from imlvit_deploy.export.calibration import calibrate, read_photos
+from imlvit_deploy.export.graphs import GraphWriter, planned_graphs
+from imlvit_deploy.export.probes import make_probes
+from imlvit_deploy.export.replacing import replacing_folder
+from imlvit_deploy.export.sealing import check_and_seal
 from imlvit_deploy.export.weights import WeightStore
-from imlvit_deploy.images.synthetic import synthetic_photo
-from imlvit_deploy.model.config import Feed, Precision, Size
+from imlvit_deploy.images.fit import Fitting
+from imlvit_deploy.model.config import Feed
+from imlvit_deploy.model.deploy.centring import centre_norms
 from imlvit_deploy.model.deploy.model import DeployModel
-from imlvit_deploy.model.reference.checkpoint import Checkpoint
-from imlvit_deploy.model.reference.model import ImlVit
-from imlvit_deploy.runtime.opening import open_backend
-from imlvit_deploy.system.environment import versions
-from imlvit_deploy.system.files import sha256, write_json
+from imlvit_deploy.model.reference.checkpoint import NOTES, Checkpoint
+from imlvit_deploy.system.environment import missing, versions
 
-CPU_FORMS: tuple[Form, ...] = ("flash", "tiled")
-GPU_FORMS: tuple[Form, ...] = ("hybrid", "folded", "masked", "flash")
 log = logging.getLogger(__name__)
 
 
@@ -38,95 +45,77 @@ def export(
     batch: int = 1,
     feed: Feed | None = None,
     longest_side: int | None = None,
+    calibration: Sequence[Path] = (),
 ) -> Manifest:
     if not 1 <= batch <= MAX_BATCH:
         raise InputError(f"The batch size must be from 1 to {MAX_BATCH}, not {batch}.")
-    feed = feed or checkpoint.feed()
+    feed, longest_side = feed or checkpoint.feed(), longest_side or checkpoint.longest_side
     config = checkpoint.model.config
-    sizes = config.graph_sizes()[-1 if feed == "stretch" else 0 :]
-    with staged(output) as folder:
-        _write_probes(folder, checkpoint.model, sizes)
-        notes = {"feed": feed, "standin": str(checkpoint.standin).lower()}  # For callers that read only the graph.
-        notes["longest_side"] = str(longest_side or config.canvas)
-        graphs = _write_graphs(folder, checkpoint.model, sizes, precision, batch, notes)
-        files = {path.name: sha256(path) for path in sorted(folder.iterdir())}
-        name = f"{checkpoint.name}-{precision}"
+    sizes = config.graph_sizes()[0 if feed == "pad" else -1 :]
+    # For callers that read only model.onnx, and for exporting the reference's file again.
+    notes = {
+        "feed": feed,
+        "standin": str(checkpoint.standin).lower(),
+        "longest_side": str(longest_side or config.canvas),
+    }
+    if calibration and not PRECISIONS[precision].int8:
+        raise InputError(f"--calibration is for --precision int8, not {precision}.")
+    photos = (
+        read_photos(calibration, Fitting(config.canvas, feed, longest_side)) if PRECISIONS[precision].int8 else None
+    )
+    with replacing_folder(output) as folder:
+        probes = make_probes(checkpoint.model, sizes)
+        write_probes(folder / PROBES, probes)
+        model = DeployModel(checkpoint.model)
+        if precision != "fp32":
+            centre_norms(model, torch.from_numpy(probes[len(probes) // 2].image)[None])
+        steepness, damaged = checks.steepness_that_catches_damage(model, probes, precision)
+        calibrated = calibrate(model, photos, probes, steepness) if photos else None
+        store = WeightStore(folder)
+        store.write_reference(safetensors.torch.save(checkpoint.model.state_dict(), {NOTES: json.dumps(notes)}))
+        writer = GraphWriter(model, store, precision, calibrated)
+        log.info("Tracing the %s graph", sizes[-1])
+        standalone = writer.standalone(batch, notes)
+        # fp32 is for checking, not for speed. Triton exists only on Linux.
+        planned = planned_graphs(precision, batch, with_kernel=precision != "fp32" and "triton" not in missing("torch"))
+        graphs = []
+        for size in sizes:
+            log.info("Writing the %s graphs", size)
+            graphs += [writer.graph(size, recipe, count) for recipe, count in planned]
         manifest = Manifest(
-            name,
-            checkpoint.standin,
-            config,
-            feed,
-            precision,
-            batch,
-            graphs,
-            files,
-            versions(),
-            {},
-            longest_side,
-            checkpoint.source,
-            checkpoint.source_sha256,
+            name=f"{checkpoint.name}-{precision}",
+            standin=checkpoint.standin,
+            source=checkpoint.source,
+            source_sha256=checkpoint.source_sha256,
+            config=config,
+            feed=feed,
+            longest_side=longest_side,
+            precision=precision,
+            batch=batch,
+            steepness=steepness,
+            given_back=calibrated.given_back if calibrated else [],
+            versions=versions(),
+            parity={"A damaged copy, which the gate refused": asdict(damaged)},
+            files={REFERENCE: ""},
+            kernels=_write_kernels(folder, graphs),
+            standalone=standalone,
+            graphs=graphs,
         )
-        write_json(folder / MANIFEST, manifest.to_json())
-        manifest = replace(manifest, parity=_check(Bundle(folder)))
-        write_json(folder / MANIFEST, manifest.to_json())
-    return manifest
+
+        def at_batch_two(graph: Graph) -> Graph:
+            return writer.graph(graph.size, graph.recipe, 2) if graph.batch > 2 else graph
+
+        return check_and_seal(folder, manifest, at_batch_two, calibrated.held_out if calibrated else [])
 
 
-def _write_probes(folder: Path, model: ImlVit, sizes: list[Size]) -> None:
-    """A probe of each graph's size. The partial graphs share one picture on black, and so one run of the reference."""
-    arrays: dict[str, np.ndarray] = {}
-    for seed, group in enumerate(filter(None, (sizes[:-1], sizes[-1:]))):
-        log.info("Running the reference on the %s probe", group[0])
-        image = np.zeros((*group[-1], 3), np.uint8)
-        image[: group[0].height, : group[0].width] = synthetic_photo(*group[0], seed)
-        probability = model.predict(image)
-        if not np.isfinite(probability).all():
-            raise InputError("This checkpoint gives NaN even in fp32: its weights or running statistics are broken.")
-        for size in group:
-            arrays[f"image{sizes.index(size)}"] = image[: size.height, : size.width]
-            arrays[f"probability{sizes.index(size)}"] = probability[: size.height, : size.width]
-    np.savez(folder / PROBES, allow_pickle=False, **arrays)
+def _write_kernels(folder: Path, graphs: list[Graph]) -> list[Kernel]:
+    steps = [step for graph in graphs for step in graph.steps if isinstance(step, AttentionStep)]
+    kernels = []
+    for side, features, dtype in sorted(
+        {(step.shape.side, step.shape.features, step.inputs[0].dtype) for step in steps}
+    ):
+        from imlvit_deploy.export.kernels import write_kernels
 
-
-def _write_graphs(
-    folder: Path, model: ImlVit, sizes: list[Size], precision: Precision, batch: int, notes: dict[str, str]
-) -> list[Graph]:
-    deploy = DeployModel(model)
-    weights = WeightStore(folder, model, deploy, notes)
-    kinds: list[tuple[int, Precision, Form]] = [(1, "fp32", form) for form in CPU_FORMS]
-    kinds += [(count, precision, form) for count in (1, batch) for form in GPU_FORMS]
-    graphs = []
-    for size in sizes:
-        log.info("Tracing the %s graph", size)
-        template = trace(deploy, size)
-        for count, dtype, form in dict.fromkeys(kinds):
-            main = (size, count, form) == (sizes[-1], batch, GPU_FORMS[0])
-            graph = Graph(*size, count, dtype, form, MODEL if main else f"{size}-b{count}-{dtype}-{form}.onnx")
-            proto = instantiate(template, graph, weights)
-            onnx.helper.set_model_props(proto, notes)
-            (folder / graph.file).write_bytes(proto.SerializeToString())
-            graphs.append(graph)
-    onnx.checker.check_model(folder / MODEL, full_check=True)
-    return graphs
-
-
-def _check(bundle: Bundle) -> dict[str, dict[str, float]]:
-    """The smallest and the whole graph as a GPU would round them, then every size as the CPU will run it."""
-    ends = dict.fromkeys((bundle.sizes[0], bundle.sizes[-1]))
-    figures = {f"{size} {bundle.manifest.precision}": asdict(_check_rounded(bundle, size)) for size in ends}
-    with closing(open_backend(bundle, device="cpu")) as gate:
-        for size in bundle.sizes:
-            gate.session(size)
-            figures[f"{size} {gate.backend.name}"] = gate.records[size, 1]["parity"]
-    return figures
-
-
-def _check_rounded(bundle: Bundle, size: Size) -> Parity:
-    precision = bundle.manifest.precision
-    log.info("Checking the %s graph with %s rounding", size, precision)
-    graph = Rounded(bundle.path / bundle.graph(size, 1, precision, GPU_FORMS[0]).file)
-    image, expected = bundle.probes(size)[0]
-    actual = graph.run(image)
-    if not np.isfinite(actual).all() and (layer := graph.first_overflow(image)):
-        raise ParityError(f"Values in {layer} overflow {precision}. Export with --precision bf16 or fp32.")
-    return Parity.between(actual, expected).enforce(precision, f"The {size} graph")
+        log.info("Compiling the attention kernel for windows of %d tokens", side * side)
+        kernels += write_kernels(folder, side, features, dtype)
+    return kernels

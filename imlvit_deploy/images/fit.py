@@ -29,8 +29,8 @@ class Fitting:
 
     def __post_init__(self) -> None:
         check_choice("large", self.large, Large)
-        if self.large == "tile" and (self.feed == "stretch" or self.longest_side):
-            how = "stretched to its canvas" if self.feed == "stretch" else f"shrunk to {self.longest_side} pixels"
+        if self.large == "tile" and (self.feed != "pad" or self.longest_side):
+            how = "stretched to its canvas" if self.feed != "pad" else f"shrunk to {self.longest_side} pixels"
             raise InputError(f"This model was trained on whole images {how}, so it can't run on tiles.")
 
     @property
@@ -39,7 +39,7 @@ class Fitting:
         return min(self.canvas, self.longest_side or self.canvas)
 
     def choose(self, height: int, width: int) -> Fit:
-        if self.feed == "stretch":
+        if self.feed != "pad":
             return "pad" if height == width == self.canvas else "stretch"
         return "pad" if max(height, width) <= self.side else self.large
 
@@ -50,6 +50,13 @@ def resized(array: np.ndarray, height: int, width: int) -> np.ndarray:
         return array
     cv2 = opencv()
     return cv2.resize(array, (width, height), interpolation=cv2.INTER_LINEAR)
+
+
+def _stretched(pixels: np.ndarray, fitting: Fitting) -> np.ndarray:
+    side = fitting.canvas
+    if fitting.feed == "stretch-bicubic":  # Pillow's, which averages as it shrinks, as ForensicHub's training sets do.
+        return np.asarray(Image.fromarray(pixels).resize((side, side), Image.Resampling.BICUBIC))
+    return resized(pixels, side, side)
 
 
 def shrunk(pixels: np.ndarray, longest: int, quick: bool = False) -> np.ndarray:
@@ -112,7 +119,7 @@ class Fitted:
             self.probability = np.zeros(self.shown_size, np.float32)
             self.pieces = [self.pixels[rows, columns] for (rows, _), (columns, _) in self._tiles]
         elif self.fit == "stretch":
-            self.pieces = [resized(self.pixels, fitting.canvas, fitting.canvas)]
+            self.pieces = [_stretched(self.pixels, fitting)]
         else:
             self.pieces = [self.pixels]
 

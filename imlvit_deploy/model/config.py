@@ -10,14 +10,14 @@ DEPTH = 12
 HEADS = 12
 GLOBAL_BLOCKS = (2, 5, 8, 11)
 LEVELS = 5
+LOGIT_STRIDE = 4  # Pixels to each of the head's logits, along one side.
 EPS = 1e-6
 MEAN = (0.485, 0.456, 0.406)
 STD = (0.229, 0.224, 0.225)
 THRESHOLD = 0.5
 
-Precision = Literal["fp16", "bf16", "fp32"]
 HeadNorm = Literal["BN", "IN", "LN"]
-Feed = Literal["pad", "stretch"]
+Feed = Literal["pad", "stretch", "stretch-bicubic"]
 Large = Literal["shrink", "tile"]
 Channels = Literal["rgb", "bgr"]
 
@@ -48,18 +48,22 @@ class ModelConfig:
 
     def graph_sizes(self) -> list[Size]:
         """The sizes that a bundle has graphs for, smallest first. docs/performance.md has the reasons."""
-        step = WINDOW * PATCH
-        small = self.canvas * 3 // 8
-        short, long = (int(self.canvas * share) // step * step for share in (21 / 32, 7 / 8))
+        whole, window = Size(self.canvas, self.canvas), WINDOW * PATCH
         # A cropped pyramid lines up with the whole one only if the coarsest level divides the canvas.
-        partial = [Size(small, small), Size(short, long)] if short and self.grid % 4 == 0 else []
-        return [*partial, Size(self.canvas, self.canvas)]
+        if self.grid % 4 or self.canvas < 2 * window:
+            return [whole]
+        small, three_quarters = self.canvas * 3 // 8, self.canvas * 3 // 4
+        sizes = [Size(small, small), Size(three_quarters, self.canvas), Size(self.canvas, three_quarters), whole]
+        short, long = (int(self.canvas * share) // window * window for share in (21 / 32, 7 / 8))
+        if short > small and short < long:
+            sizes.insert(1, Size(short, long))
+        return sizes
 
-    def touched(self, pixels: int) -> int:
+    def tokens_reached(self, pixels: int) -> int:
         """Tokens along one side of the attention windows that an image of this extent reaches into."""
         return min(self.grid, -(-pixels // (WINDOW * PATCH)) * WINDOW)
 
-    def kept(self, pixels: int) -> int:
+    def tokens_needed(self, pixels: int) -> int:
         """Tokens along one side of the encoder's output that the probabilities within this extent depend on.
 
         The last pixel interpolates towards the next logit, which interpolates towards the next cell of each level,

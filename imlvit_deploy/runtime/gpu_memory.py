@@ -57,7 +57,7 @@ def enqueue_on(stream: int, ends: Ends, bundle: Bundle, fitting: Fitting, lifeti
     with lifetime.in_use():
         lifetime.graphs.backend.accept_device_memory()
         if fitting.choose(height, width) != "pad":
-            takes = "exactly" if fitting.feed == "stretch" else "up to"
+            takes = "up to" if fitting.feed == "pad" else "exactly"
             raise InputError(
                 f"A {width}x{height} image has to be resized for this model, which takes {takes} "
                 f"{fitting.side}x{fitting.side}. Only predict resizes."

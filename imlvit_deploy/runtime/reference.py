@@ -10,7 +10,8 @@ from imlvit_deploy.bundle.manifest import REFERENCE
 from imlvit_deploy.images.arrays import check_choice
 from imlvit_deploy.images.inputs import take
 from imlvit_deploy.model.config import THRESHOLD, Channels, Large, Size
-from imlvit_deploy.model.reference.checkpoint import load_checkpoint
+from imlvit_deploy.model.reference.checkpoint import load_reference_bytes
+from imlvit_deploy.model.reference.exact import true_fp32
 from imlvit_deploy.model.reference.model import ImlVit
 from imlvit_deploy.runtime.job import Job, run_alone
 from imlvit_deploy.runtime.options import check_large, check_threshold
@@ -18,7 +19,8 @@ from imlvit_deploy.runtime.result import Result
 
 
 def load_reference(bundle: Bundle) -> ImlVit:
-    return load_checkpoint(bundle.path / REFERENCE).model
+    with bundle.reading():
+        return load_reference_bytes(bundle.file(REFERENCE, "The reference model").read_bytes())
 
 
 class Reference:
@@ -42,5 +44,5 @@ class Reference:
         return run_alone(job, self.bundle, 1, self._run)
 
     def _run(self, size: Size, batch: int, images: list[np.ndarray]) -> list[np.ndarray]:
-        with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
+        with true_fp32():
             return [self.model.predict(image) for image in images]

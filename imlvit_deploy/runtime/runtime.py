@@ -146,8 +146,8 @@ class Runtime:
         """Finishes with the caller's memory before it returns, since a camera loop fills one buffer again."""
         job = Job(fitting, self.threshold)
         with job.keeping_errors():
-            if on_gpu := gpu_memory.gpu_image(image, channels):
-                gpu_memory.take_from_gpu(job, on_gpu, self.bundle, self._lifetime)
+            if in_gpu_memory := gpu_memory.gpu_image(image, channels):
+                gpu_memory.take_from_gpu(job, in_gpu_memory, self.bundle, self._lifetime)
             else:
                 job.take(take(image, channels))
         return job

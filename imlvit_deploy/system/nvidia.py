@@ -45,11 +45,11 @@ def nvidia_driver() -> Driver | None:
     library, count = ctypes.CDLL(LIBRARY), ctypes.c_int()
     if library.cuInit(0) != SUCCESS or library.cuDeviceGetCount(ctypes.byref(count)) != SUCCESS:
         return Driver(version, ())
-    gpus = (_describe(library, index) for index in range(count.value))
+    gpus = (_read_gpu(library, index) for index in range(count.value))
     return Driver(version, tuple(gpu for gpu in gpus if gpu))
 
 
-def _describe(library: ctypes.CDLL, index: int) -> Gpu | None:
+def _read_gpu(library: ctypes.CDLL, index: int) -> Gpu | None:
     device, major, minor = ctypes.c_int(), ctypes.c_int(), ctypes.c_int()
     name = ctypes.create_string_buffer(256)
     statuses = {

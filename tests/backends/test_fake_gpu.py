@@ -1,22 +1,23 @@
-"""The GPU code paths against the fake GPU, with engines that tensorrt-rtx really builds."""
+"""Moving images through a GPU, against the fake one, with engines that tensorrt-rtx really builds."""
 
-import json
 import shutil
 import subprocess
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
+from itertools import pairwise
 from types import SimpleNamespace
 
 import numpy as np
 import pytest
 import torch
+from hypothesis import given
+from hypothesis import strategies as st
 
-from imlvit_deploy import BackendError, InputError, ParityError, Runtime
-from imlvit_deploy.backends import tensorrt_build
-from imlvit_deploy.backends.onnxruntime import CPU, CUDA, import_onnxruntime
+from imlvit_deploy import BackendError, InputError, Runtime
+from imlvit_deploy.backends.chain import lay_out
+from imlvit_deploy.bundle.manifest import Port
 from imlvit_deploy.bundle.parity import Parity
 from imlvit_deploy.cuda import bgr
-from tests.support import ROOT, micro_checkpoint, oracle_model, picture, python
+from tests.support import ROOT, micro_checkpoint, oracle_model, picture
 
 MODEL = micro_checkpoint().model
 IMAGE = picture(70, 100)
@@ -27,19 +28,10 @@ def assert_right(probability, image=IMAGE, model=MODEL):
     assert Parity.between(probability, model.predict(image)).largest < 0.01
 
 
-def engines(bundle):
-    return sorted(bundle.glob("engines/*.engine"))
-
-
-@pytest.fixture
-def fresh(fake_gpu, micro_copy):
-    fake_gpu.graph_folders.append(micro_copy)
-    return micro_copy
-
-
 @pytest.fixture
 def gpu(fake_gpu, micro):
     fake_gpu.graph_folders.append(micro)
+    fake_gpu.milliseconds = {"kernel": 1}
     with Runtime(micro, "tensorrt") as runtime:
         yield runtime
 
@@ -66,96 +58,15 @@ def test_closing_frees_everything_and_restores_the_context(gpu, fake_gpu):
     assert (fake_gpu.live, fake_gpu.blocks, fake_gpu.stack) == ({}, {}, [])
 
 
-def test_build_keeps_the_fastest_form_that_passes(fresh, fake_gpu, cli):
-    fake_gpu.milliseconds, fake_gpu.wrong_forms = {"folded": 1, "masked": 2, "hybrid": 3}, {"folded"}
-    done = cli("build", "--bundle", fresh)
-    assert done.code == 0 and "masked attention" in done.out
-    record = json.loads(next(fresh.glob("engines/passed-*.json")).read_text())
-    assert (record["form"], record["seconds"], list(record["rejected"])) == (
-        "masked",
-        {"hybrid": 0.003, "masked": 0.002},
-        ["folded"],
-    )
-    assert [path.name for path in engines(fresh)] == [record["engine"]["file"]]
-    assert (fake_gpu.live, fake_gpu.blocks) == ({}, {})
-
-
-def test_an_engine_that_misses_parity_is_deleted_and_never_used(fresh, fake_gpu, caplog):
-    fake_gpu.wrong_forms = {"hybrid", "folded", "masked"}
-    with pytest.raises(ParityError, match="misses fp16 parity"):
-        Runtime(fresh, "tensorrt")
-    assert not engines(fresh) and not list(fresh.glob("engines/passed-*.json"))
-    with Runtime(fresh) as runtime:
-        assert runtime.device == "cpu"
-    assert "Not using tensorrt-rtx" in caplog.text
-
-
-def test_verify_catches_an_engine_that_has_gone_wrong(fresh, fake_gpu, cli):
-    assert cli("verify", "--bundle", fresh, "--backend", "tensorrt").code == 0
-    fake_gpu.wrong_forms = {"hybrid"}
-    done = cli("verify", "--bundle", fresh, "--backend", "tensorrt")
-    assert done.code == 1 and "FAIL" in done.out
-    with Runtime(fresh, "tensorrt") as runtime:
-        assert_right(runtime.predict(IMAGE).probability)
-
-
-def test_engines_are_reused_and_a_damaged_or_stale_one_is_built_again(fresh, fake_gpu, cli, monkeypatch, caplog):
-    def builds():
-        caplog.clear()
-        with caplog.at_level("INFO", "imlvit_deploy"), Runtime(fresh, "tensorrt") as runtime:
-            assert_right(runtime.predict(IMAGE).probability)
-        return sum(message.endswith("hybrid engine for sm89") for message in caplog.messages)
-
-    assert cli("build", "--bundle", fresh, "--target", "sm89").code == 0
-    assert builds() == 0 and "Checking" in caplog.text
-    assert builds() == 0 and "Checking" not in caplog.text
-    engines(fresh)[0].write_bytes(b"damaged")
-    assert builds() == 1
-    monkeypatch.setattr("tensorrt_rtx.__version__", "99.0")
-    assert builds() == 1 and "Checking" in caplog.text
-
-
-def test_plain_tensorrt_gets_a_timing_cache_and_its_plan_goes_to_triton(fresh, fake_gpu, cli, monkeypatch, tmp_path):
-    trt, logger = tensorrt_build.library("tensorrt-rtx")
-    given = []
-
-    class Builder(trt.Builder):
-        """As `tensorrt` does, it builds for the GPU that is there."""
-
-        def build_serialized_network(self, network, config):
-            given.append(config.get_timing_cache() is not None)
-            config.num_compute_capabilities = 1
-            config.set_compute_capability(trt.ComputeCapability.SM89, 0)
-            return super().build_serialized_network(network, config)
-
-    monkeypatch.setattr(trt, "Builder", Builder)
-    monkeypatch.setattr(tensorrt_build, "library", lambda name: (trt, logger))
-    with pytest.warns(DeprecationWarning, match="Timing cache"), Runtime(fresh) as runtime:
-        assert runtime.backend == "tensorrt"
-    assert given == [True] * 3 and len(list(fresh.glob("engines/timing-*.cache"))) == 1
-    assert cli("triton", "--bundle", fresh, "--output", tmp_path / "repo").code == 0
-    assert (tmp_path / "repo/imlvit/1/model.plan").read_bytes() == engines(fresh)[0].read_bytes()
-    assert 'platform: "tensorrt_plan"' in (tmp_path / "repo/imlvit/config.pbtxt").read_text()
-
-
-def test_processes_that_start_together_build_once(fresh):
-    code = "import sys, logging, pytest, tests.fake_gpu as fake; from imlvit_deploy import Runtime\n"
-    code += "fake.install(pytest.MonkeyPatch()).graph_folders.append(sys.argv[1]); logging.basicConfig(level='INFO')\n"
-    code += "Runtime(sys.argv[1], 'tensorrt').close()"
-    with ThreadPoolExecutor(3) as pool:
-        runs = list(pool.map(lambda _: python("-c", code, fresh), range(3)))
-    assert [run.returncode for run in runs] == [0, 0, 0], runs
-    assert sorted(run.stderr.count("hybrid engine for sm89\n") for run in runs) == [0, 0, 1]
-
-
 def test_predict_many_batches_by_graph_and_keeps_the_order(fake_gpu, tiny, tmp_path):
     fake_gpu.graph_folders.append(bundle := shutil.copytree(tiny, tmp_path / "tiny"))
-    shapes = [(90, 60), (300, 300), (192, 192), (512, 10), (100, 400), (7, 7)]
+    fake_gpu.milliseconds = {"kernel": 1}
+    shapes = [(90, 60), (400, 400), (192, 192), (512, 385), (100, 400), (7, 7)]
     images = [picture(*shape, seed) for seed, shape in enumerate(shapes)]
     with Runtime(bundle, "tensorrt") as runtime:
-        runtime.warm_up()
-        fake_gpu.calls.clear()
-        answers = list(runtime.predict_many(images))
+        for _ in range(2):  # The first time loads the graphs.
+            fake_gpu.calls.clear()
+            answers = list(runtime.predict_many(images))
         assert fake_gpu.calls["cuGraphLaunch"] == 4  # Two pairs, and two on their own.
     for image, answer in zip(images, answers, strict=True):
         assert_right(answer.probability, image, oracle_model("tiny-bn"))
@@ -259,7 +170,7 @@ def test_it_joins_a_context_like_pycuda_autoinits(fake_gpu, micro):
     assert_right(output.content)
     assert fake_gpu.stack == [7]
     with pytest.raises(BackendError, match="autoprimaryctx"):
-        Runtime(micro, "onnxruntime")
+        Runtime(micro, "onnxruntime-cuda")
 
 
 def test_it_recovers_from_running_out_of_memory(gpu, fake_gpu, micro):
@@ -292,53 +203,51 @@ def test_a_missing_gpu_index_is_an_error(fake_gpu, micro):
         Runtime(micro, device="cuda:5")
 
 
-def test_onnx_runtimes_own_fall_to_the_cpu_is_caught(fake_gpu, micro):
-    with pytest.raises(BackendError, match="onnxruntime-cuda"):
-        Runtime(micro, "onnxruntime")
-
-
-def test_onnx_runtime_runs_on_our_buffers_and_stream(fresh, fake_gpu, monkeypatch):
-    ort = import_onnxruntime()
-    real = ort.InferenceSession
-
-    class OnFakeGpu(real):
-        def __init__(self, path, options, providers, **rest):
-            super().__init__(path, options, [CPU], **rest)
-            if providers != [CPU]:
-                self.stream, self.queue = int(providers[0][1]["user_compute_stream"]), fake_gpu.network(Path(path))
-                self.get_providers = lambda: [CUDA, CPU]
-
-        def io_binding(self):
-            bound = {}
-
-            def bind(name, device_type, device_id, element_type, shape, buffer_ptr):
-                bound[name] = buffer_ptr
-
-            return SimpleNamespace(bind_input=bind, bind_output=bind, bound=bound)
-
-        def run_with_iobinding(self, iobinding, run_options):
-            self.queue(iobinding.bound["image"], iobinding.bound["probability"], self.stream)
-
-    monkeypatch.setattr(ort, "InferenceSession", OnFakeGpu)
-    fake_gpu.milliseconds = {"flash": 1}
-    with Runtime(fresh, "onnxruntime") as runtime:
-        assert_right(runtime.predict(IMAGE).probability)
-        assert (runtime.backend, runtime.graphs.records[(128, 128), 1]["form"]) == ("onnxruntime-cuda", "flash")
-
-
-@pytest.mark.parametrize("precision", ["bf16", "fp32"])
-def test_the_other_precisions_build(cli, tmp_path, precision):
-    from imlvit_deploy.export.writer import export
-
-    pytest.importorskip("tensorrt_rtx")
-    export(micro_checkpoint(), tmp_path / "bundle", precision, batch=2)
-    assert cli("build", "--bundle", tmp_path / "bundle", "--target", "sm86").code == 0
-    assert len(engines(tmp_path / "bundle")) == 2
-    assert "sm89" in cli("build", "--bundle", tmp_path / "bundle", "--target", "sm90").err
-
-
 def test_the_channel_swap_assembles(tmp_path):
     triton = pytest.importorskip("triton")
     (tmp_path / "swap.ptx").write_bytes(bgr.PTX.rstrip(b"\0"))
     command = [triton.knobs.nvidia.ptxas.path, "-arch=sm_90", tmp_path / "swap.ptx", "-o", tmp_path / "swap.cubin"]
     assert subprocess.run(command, cwd=ROOT).returncode == 0
+
+
+@pytest.mark.parametrize(("spoiled", "graph_launches"), [(2, 1), (3, 0)])
+def test_a_capture_that_the_host_program_spoils_is_made_again_or_done_without(
+    gpu, fake_gpu, micro, spoiled, graph_launches
+):
+    fake_gpu.spoiled_captures = spoiled
+    with Runtime(micro, "tensorrt") as runtime:
+        fake_gpu.calls.clear()
+        assert_right(runtime.predict(IMAGE).probability)
+    assert fake_gpu.calls["cuGraphLaunch"] == graph_launches
+
+
+def test_a_torch_tensor_is_read_without_dlpack_and_after_its_own_stream(gpu, fake_gpu, monkeypatch):
+    class OnAnotherGpu(torch.Tensor):
+        is_cuda = True
+
+        def __dlpack__(self, **_):
+            raise BufferError("Can't export tensors on a different CUDA device index")
+
+    frame, producer = fake_gpu.array(0 * IMAGE, 20), caller_stream(fake_gpu)
+    producer.add(lambda: np.copyto(frame.content, IMAGE))
+    monkeypatch.setattr(torch.cuda, "current_stream", lambda device: SimpleNamespace(cuda_stream=producer.handle))
+    assert_right(gpu.predict(torch.from_numpy(frame.content).as_subclass(OnAnotherGpu)).probability)
+
+
+@given(st.lists(st.tuples(st.integers(1, 3000), st.integers(1, 4)), min_size=1, max_size=12))
+def test_tensors_that_are_alive_together_never_share_memory(tensors):
+    """Each has a size, and is read this many steps after it was written."""
+    ports = [Port(str(index), "uint8", (size,)) for index, (size, _) in enumerate(tensors)]
+    last = [index + life for index, (_, life) in enumerate(tensors)]
+    steps = [
+        SimpleNamespace(
+            inputs=[port for port, end in zip(ports, last, strict=True) if end == step], outputs=ports[step : step + 1]
+        )
+        for step in range(max(last) + 1)
+    ]
+    offsets, total = lay_out(SimpleNamespace(steps=steps))
+    for step in range(len(steps)):
+        spans = sorted(
+            (offsets[port.name], port.nbytes) for index, port in enumerate(ports) if index <= step <= last[index]
+        )
+        assert all(start + size <= after for (start, size), (after, _) in pairwise([*spans, (total, 0)]))

@@ -1,27 +1,31 @@
 """Everything that needs a real GPU. Skipped without one."""
 
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
 
 import numpy as np
 import pytest
 import torch
 
-from imlvit_deploy import BackendError, Runtime
-from imlvit_deploy.backends import CHOICES, select
+from imlvit_deploy import Runtime
+from imlvit_deploy.backends import CHOICES, named
+from imlvit_deploy.backends.base import Options
+from imlvit_deploy.bundle.folder import Bundle
 from imlvit_deploy.bundle.parity import Parity
+from imlvit_deploy.runtime.trial import Demands, must_pass, try_here
+from imlvit_deploy.system.environment import MissingExtraError
+from tests.backends.torch_stages import TorchStages
 from tests.support import oracle_model, picture, python, save
 
 pytestmark = pytest.mark.gpu
 IMAGE = picture(200, 300)
 
 
-def skip_unless_usable(backend):
-    for choice in select(backend, "cuda")[0]:
-        try:
-            return choice.open().close()
-        except BackendError as error:
-            cause = str(error)
-    pytest.skip(cause)
+def skip_unless_installed(backend):
+    """A back end that is installed and fails to start is a failure."""
+    error = named(backend).unavailable()
+    if isinstance(error, MissingExtraError) or (backend == "tensorrt-rtx" and "plain TensorRT" in str(error)):
+        pytest.skip(str(error))
 
 
 def assert_right(probability, image=IMAGE):
@@ -30,8 +34,9 @@ def assert_right(probability, image=IMAGE):
 
 @pytest.fixture(scope="module", params=[choice.name for choice in CHOICES if choice.on_gpu])
 def gpu(request, tiny):
-    skip_unless_usable(request.param)
+    skip_unless_installed(request.param)
     with Runtime(tiny, request.param) as runtime:
+        assert (runtime.backend, runtime.device, runtime.precision) == (request.param, "cuda:0", "fp16")
         yield runtime
 
 
@@ -75,8 +80,20 @@ def test_the_pipeline_examples(tiny, tmp_path, library, context):
 
     pytest.importorskip(library)
     if context == "autoinit":
-        skip_unless_usable("tensorrt")
+        skip_unless_installed("tensorrt-rtx" if named("tensorrt").unavailable() else "tensorrt")
     source = (ROOT / f"export/{library}_pipeline.py").read_text().replace("autoprimaryctx", context)
     done = python("-c", source, tiny, save(tmp_path / "a.png", IMAGE))
     assert done.returncode == 0, done.stderr
     assert float(done.stdout) == pytest.approx((oracle_model("tiny-bn").predict(IMAGE) > 0.5).mean(), abs=0.003)
+
+
+def check_the_staged_form_without_tensorrt(path):
+    bundle = Bundle(path)
+    with closing(TorchStages("torch stages", Options())) as backend:
+        for graph in bundle.manifest.graphs:
+            if graph.form == "kernel":
+                assert must_pass(try_here(backend, bundle, graph, Demands())).largest > 0
+
+
+def test_the_staged_form_without_tensorrt(tiny):
+    check_the_staged_form_without_tensorrt(tiny)

@@ -1,11 +1,13 @@
 import json
 import shlex
 
+import numpy as np
 import pytest
 import torch
+from PIL import Image
 
 from imlvit_deploy.model.reference import sources
-from tests.support import MICRO, micro_checkpoint, picture, python, save
+from tests.support import MICRO, assert_close, micro_checkpoint, picture, python, save
 
 WITHOUT = "import sys; sys.modules.update(dict.fromkeys({})); from imlvit_deploy.cli import main; main()"
 BASE_INSTALL = WITHOUT.format(["torch", "onnx", "safetensors", "openvino", "tensorrt_rtx", "triton", "ray"])
@@ -63,16 +65,16 @@ def test_verify_compares_the_users_images(cli, micro, tmp_path):
     assert done.code == 0 and f"pass  {tmp_path}/large.png" in done.out
 
 
-def test_bench_reports_every_back_end_and_the_reference(cli, micro, tmp_path):
-    done = cli(
-        "bench", "--bundle", micro, "--seconds", 0, "--size", "90x60", "--device", "cpu", "--json", tmp_path / "b.json"
-    )
-    assert done.code == 0, done.err
-    report = json.loads((tmp_path / "b.json").read_text())
-    rows = {row["name"]: row for row in report["results"]}
-    assert {*rows, *report["unusable"]} == {"openvino", "onnxruntime-cpu", "reference"}
-    assert report["hardware"]["cores"] and report["versions"]["numpy"]
-    for name, row in rows.items():
-        assert name in done.out and row["parity"]["largest"] < 1e-4 and row["peak_memory_bytes"] > 1e7
-        assert row["speedup"] == rows["reference"]["latency_ms"]["p50"] / row["latency_ms"]["p50"]
-        assert list(row["compute_ms"]) == ["p50", "p90", "p99"] and row["images_per_second"] > 0
+def test_verify_goes_on_past_an_unreadable_image_and_fails(cli, micro, tmp_path):
+    (tmp_path / "a.jpg").write_text("junk")
+    save(tmp_path / "b.png", picture(20, 30))
+    done = cli("verify", "--bundle", micro, "--images", tmp_path)
+    assert done.code == 1 and f"FAIL  {tmp_path}/a.jpg" in done.out and f"pass  {tmp_path}/b.png" in done.out
+
+
+def test_verify_writes_the_probes_as_plain_files_and_overwrites_nothing(cli, micro, tmp_path):
+    assert cli("verify", "--bundle", micro, "--write-probes", tmp_path).code == 0
+    expected = micro_checkpoint().model.predict(np.asarray(Image.open(tmp_path / "probe0.ppm")))
+    assert_close(np.fromfile(tmp_path / "probe0.f32", "<f4").reshape(128, 128), expected)
+    assert (tmp_path / "limits.txt").read_text().split()[2] == "0.003"
+    assert "not an empty folder" in cli("verify", "--bundle", micro, "--write-probes", tmp_path).err

@@ -4,8 +4,11 @@ import sys
 from dataclasses import replace
 from pathlib import Path
 
+import cv2
+import numpy as np
 import pytest
 import torch
+from PIL import Image
 
 from imlvit_deploy import BundleError, Runtime
 from imlvit_deploy.bundle.folder import Bundle, read_manifest
@@ -69,7 +72,9 @@ def test_forensichubs_model_runs_at_the_size_it_was_trained_at(cli):
     assert done.code == 0 and "canvas 64, feed stretch" in done.out
     assert "Took the weights in 'model.base_model', not 'model_ema.base_model' (averaged)" in done.out
     with Runtime(BUNDLE, device="cpu") as runtime:
-        assert_close(runtime.predict(picture(64, 64)).probability, with_canvas(model, 64).predict(picture(64, 64)))
+        as_in_training = np.asarray(Image.fromarray(picture(150, 200)).resize((64, 64)))
+        expected = cv2.resize(with_canvas(model, 64).predict(as_in_training), (200, 150))
+        assert_close(runtime.predict(picture(150, 200)).probability, expected)
 
 
 def test_the_manifest_records_the_source_and_the_longest_side(run_a):

@@ -19,7 +19,7 @@ def test_a_triton_repository_describes_its_graph_and_the_client_feeds_it(cli, re
     bundle = request.getfixturevalue(name)
     assert cli("triton", "--bundle", bundle, "--output", tmp_path / "repo", "--onnx").code == 0
     config = text_format.Parse((tmp_path / "repo/imlvit/config.pbtxt").read_text(), schema.ModelConfig())
-    model = tmp_path / "repo/imlvit/1/model.onnx/model.onnx"
+    model = tmp_path / "repo/imlvit/1/model.onnx"
     graph = onnx.load(model).graph
     assert (config.name, config.platform, config.max_batch_size) == ("imlvit", "onnxruntime_onnx", 0)
     types = {onnx.TensorProto.UINT8: schema.TYPE_UINT8, onnx.TensorProto.FLOAT: schema.TYPE_FP32}

@@ -116,7 +116,7 @@ def test_forensichub_is_asked_for_its_size_and_feed(load, content):
     ]:
         with pytest.raises(InputError, match=wanted):
             load(content, **choices).feed()
-    assert fed(load(content, canvas=256, feed="stretch")) == ("stretch", 256)
+    assert fed(load(content, canvas=256, feed="stretch")) == ("stretch-bicubic", 256)
 
 
 @pytest.mark.parametrize(("flag", "feed"), [("if_resizing", "stretch"), ("if_padding", "pad")])

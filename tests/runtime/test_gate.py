@@ -1,43 +1,108 @@
-"""Choosing a back end, and holding it to parity."""
+"""Choosing a back end on a CPU, and holding it to parity. tests/backends/test_tensorrt.py does so for a GPU."""
+
+import json
 
 import numpy as np
 import pytest
 
-from imlvit_deploy import ParityError, Runtime
-from imlvit_deploy.backends import base
-from imlvit_deploy.export.writer import export
+from imlvit_deploy import BackendError, ParityError, Runtime
+from imlvit_deploy.backends.cpu import CpuSession
+from imlvit_deploy.bundle import store
 from imlvit_deploy.system.environment import cache_folder
-from tests.support import assert_close, micro_checkpoint, picture
+from tests.support import assert_close, micro_checkpoint, picture, python
 
 MODEL = micro_checkpoint().model
 IMAGE = picture(70, 100)
 
 
-def test_openvino_computes_in_fp32_unless_the_bundle_is_bf16(runtime, tmp_path):
-    pytest.importorskip("openvino")
-    assert (runtime.backend, runtime.device, runtime.precision) == ("openvino", "cpu", "fp32")
-    export(micro_checkpoint(), tmp_path / "bf16", "bf16")
-    with Runtime(tmp_path / "bf16", "openvino") as other:
-        error = np.abs(other.predict(IMAGE).probability - MODEL.predict(IMAGE)).max()
-        assert (error > 1e-4) == (other.precision == "bf16")
+@pytest.fixture
+def openvino(monkeypatch):
+    """Counts OpenVINO's runs, and scales its probabilities."""
+    compute, state = CpuSession.compute, {"scale": 1, "runs": 0}
+
+    def scaled(self, canvas):
+        tensors = compute(self, canvas)
+        if self.backend.name == "openvino":
+            tensors["probability"] *= state["scale"]
+            state["runs"] += 1
+        return tensors
+
+    monkeypatch.setattr(CpuSession, "compute", scaled)
+    return state
 
 
-def test_a_back_end_that_misses_parity_is_not_used(micro_copy, monkeypatch, caplog):
-    pytest.importorskip("openvino")
-    infer = base.CpuSession._infer
-    monkeypatch.setattr(
-        base.CpuSession, "_infer", lambda self, x: infer(self, x) * (0.8 if self.backend.name == "openvino" else 1)
-    )
+def test_a_back_end_that_computes_in_fp32_is_held_to_fp32s_limits(micro_copy, openvino):
+    openvino["scale"] = 0.999
+    with pytest.raises(ParityError, match="openvino misses fp32 parity"):
+        Runtime(micro_copy, "openvino")
+
+
+def test_a_rejection_is_remembered_and_never_silent(micro_copy, openvino, cli):
+    openvino["scale"] = 0.8
     for _ in range(2):
-        with pytest.raises(ParityError, match="openvino misses"):
+        with pytest.raises(ParityError, match=r"misses.*verify` tries again"):
             Runtime(micro_copy, "openvino")
-    with Runtime(micro_copy, device="cpu") as runtime:
+    assert openvino["runs"] == 1
+    with pytest.warns(RuntimeWarning, match="openvino is broken"), Runtime(micro_copy, device="cpu") as runtime:
         assert runtime.backend == "onnxruntime-cpu"
-    assert "Not using openvino" in caplog.text
+    done = cli("verify", "--bundle", micro_copy, "--device", "cpu", "--json", micro_copy.parent / "checks.json")
+    assert done.code == 1 and "FAIL  probes, 128x128 graph, batch 1, in openvino, which computes in fp32" in done.out
+    checks = json.loads((micro_copy.parent / "checks.json").read_text())["checks"]
+    assert [(check["backend"], check["passed"]) for check in checks] == [("openvino", False), ("onnxruntime-cpu", True)]
+    openvino["scale"] = 1
+    assert cli("verify", "--bundle", micro_copy, "--device", "cpu").code == 0
+    with Runtime(micro_copy, device="cpu") as runtime:
+        assert runtime.backend == "openvino"
+
+
+def test_a_pass_is_remembered_and_a_damaged_record_is_made_again(micro_copy, openvino):
+    for expected in (1, 1):
+        Runtime(micro_copy, "openvino").close()
+        assert openvino["runs"] == expected
+    next(micro_copy.glob("engines/checked-*.json")).write_text('{"trials": 3}')
+    Runtime(micro_copy, "openvino").close()
+    assert openvino["runs"] == 2
+
+
+def test_a_failed_verify_outweighs_the_pass_inside_a_read_only_bundle(micro_copy, openvino, cli, monkeypatch):
+    Runtime(micro_copy, "openvino").close()
+    is_writable = store._is_writable  # Permissions would not stop root.
+    monkeypatch.setattr(store, "_is_writable", lambda folder: micro_copy not in folder.parents and is_writable(folder))
+    openvino["scale"] = 0.8
+    assert cli("verify", "--bundle", micro_copy, "--backend", "openvino").code == 1
+    assert len(list(cache_folder().glob("engines/*/checked-*.json"))) == 1
+    with pytest.raises(ParityError):
+        Runtime(micro_copy, "openvino")
 
 
 def test_a_bundle_that_cannot_be_written_keeps_its_records_in_the_cache(micro_copy):
-    (micro_copy / "engines").touch()  # Permissions would not stop root.
+    (micro_copy / "engines").touch()
     with Runtime(micro_copy, device="cpu") as runtime:
         assert_close(runtime.predict(IMAGE).probability, MODEL.predict(IMAGE))
-    assert len(list(cache_folder().glob("engines/*/passed-*.json"))) == 1
+    assert len(list(cache_folder().glob("engines/*/checked-*.json"))) == 1
+
+
+def test_nan_is_an_error_and_never_a_mask(micro_copy, openvino):
+    with Runtime(micro_copy, "openvino") as runtime:
+        openvino["scale"] = np.where(np.arange(128) == 7, np.nan, 1).astype(np.float32)
+        with pytest.raises(BackendError, match="gave NaN"):
+            runtime.predict(IMAGE)
+        with pytest.raises(BackendError, match="gave NaN"):
+            list(runtime.predict_many([IMAGE]))
+
+
+ONE_CORE = """
+import os, sys
+os.sched_setaffinity(0, [min(os.sched_getaffinity(0))])
+import psutil, numpy as np
+from imlvit_deploy import Runtime
+with Runtime(sys.argv[1], sys.argv[2], device="cpu") as runtime:
+    runtime.predict(np.zeros((9, 9, 3), np.uint8))
+    used = set().union(*(os.sched_getaffinity(thread.id) for thread in psutil.Process().threads()))
+    print(len(used), runtime.graphs.backend.threads)
+"""
+
+
+@pytest.mark.parametrize("backend", ["openvino", "onnxruntime"])
+def test_it_keeps_to_the_processs_cores(micro, backend):
+    assert python("-c", ONE_CORE, micro, backend).stdout.split() == ["1", "1"]

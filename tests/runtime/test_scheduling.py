@@ -94,7 +94,7 @@ def test_running_out_of_memory_is_that_images_error(micro, tmp_path):
 PEAKS = """
 import sys
 from imlvit_deploy import Runtime
-from imlvit_deploy.commands.bench.worker import peak_memory
+from imlvit_deploy.commands.bench.process import peak_memory
 with Runtime(sys.argv[1], device="cpu", threads=8) as runtime:
     for count in (1, 4):
         list(map(lambda result: result.fit, runtime.predict_many([sys.argv[2]] * count)))

@@ -1,10 +1,7 @@
 """glibc keeps what a thread frees for that thread. Photos take turns on many threads, and each would keep one's worth.
 
-These calls affect the whole process, which is why the command makes them and `Runtime` does not.
+This setting affects the whole process, which is why the command makes it and `Runtime` does not.
 """
-
-import ctypes
-import platform
 
 from PIL import Image
 
@@ -14,8 +11,3 @@ ALWAYS_MAPPED_BYTES = 64 * 2**20
 
 def decode_into_large_blocks() -> None:
     Image.core.set_block_size(ALWAYS_MAPPED_BYTES)
-
-
-def return_freed_memory() -> None:
-    if platform.libc_ver()[0] == "glibc":
-        ctypes.CDLL(None).malloc_trim(0)

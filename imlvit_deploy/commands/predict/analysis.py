@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 import msgspec
 
-from imlvit_deploy.commands.predict.allocator import decode_into_large_blocks, return_freed_memory
+from imlvit_deploy.commands.predict.allocator import decode_into_large_blocks
 from imlvit_deploy.commands.predict.lines import Line
 from imlvit_deploy.commands.predict.staging import stage
 from imlvit_deploy.errors import InputError
@@ -18,6 +18,7 @@ from imlvit_deploy.images import formats
 from imlvit_deploy.images.read import EncodedImage, in_memory, page_count, reading
 from imlvit_deploy.runtime.result import Result
 from imlvit_deploy.runtime.runtime import Runtime
+from imlvit_deploy.system.allocator import return_freed_memory
 from imlvit_deploy.system.threads import ordered_map
 
 MAX_FILE_BYTES = 4 * 2**30

@@ -10,12 +10,23 @@ from torch.nn import functional as F
 from imlvit_deploy.model.config import HEADS
 from imlvit_deploy.model.deploy.layers import parameter
 
-Core = Callable[[Tensor, Tensor, Tensor, Tensor, Tensor], Tensor]
+Grid = tuple[int, int]
+"""Tokens down and across."""
+
+WindowAttention = Callable[[Tensor, Tensor, Tensor, Tensor, Tensor], Tensor]
 """Attention over whole windows: (q, k, v, row terms, column terms), each (windows, heads, tokens, features)."""
 
 
-class Positions(nn.Module):
-    """The relative-position tables of a window, or of the whole grid, with `side` tokens along each edge."""
+class Attend(Protocol):
+    def __call__(self, qkv: Tensor, core: "Core", keys: Grid, queries: Grid) -> Tensor:
+        """Attend within squares of `core.side` tokens: (batch * keys, 3 * channels) to (batch * queries, channels).
+
+        Keys and values are zero beyond their grid. Where there is one square, the queries may cover only its top left.
+        """
+
+
+class Core(nn.Module):
+    """What lies between the product that gives q, k and v and the projection. It holds the relative positions."""
 
     def __init__(self, rel_pos_h: Tensor, rel_pos_w: Tensor) -> None:
         super().__init__()
@@ -24,46 +35,46 @@ class Positions(nn.Module):
         offset = place[:, None] - place[None, :] + self.side - 1
         self.rows = parameter(rel_pos_h[offset].transpose(1, 2))  # (query row, features, key row)
         self.columns = parameter(rel_pos_w[offset].transpose(1, 2))
-        # Both tables by offset, each padded to 2 * side rows, for a kernel that does its own indexing.
-        self.offsets = parameter(torch.cat([F.pad(table, (0, 0, 0, 1)) for table in (rel_pos_h, rel_pos_w)]))
+        self.tables = parameter(torch.stack([rel_pos_h, rel_pos_w]))  # (2, offset, features), as the kernel reads them
 
-
-class Attend(Protocol):
-    def __call__(self, q: Tensor, k: Tensor, v: Tensor, positions: Positions) -> Tensor:
-        """Attend within squares of `positions.side` tokens. Each tensor is (batch, height, width, channels).
-
-        Keys and values are zero beyond their grid. Where there is one square, the queries may cover only its top left.
-        """
+    def forward(self, qkv: Tensor, keys: Grid, queries: Grid, attend: Attend) -> Tensor:
+        return attend(qkv.to(self.tables.dtype), self, keys, queries)
 
 
 def sdpa(q: Tensor, k: Tensor, v: Tensor, rows: Tensor, columns: Tensor) -> Tensor:
-    return F.scaled_dot_product_attention(q, k, v, (rows[..., :, None] + columns[..., None, :]).flatten(-2))
+    bias = rows[..., :, None] + columns[..., None, :]  # (windows, heads, query, key row, key column)
+    return F.scaled_dot_product_attention(q, k, v, bias.flatten(-2))
 
 
 class StaticWindows:
-    """Cuts the grid into windows with constant shapes, computes the position terms and leaves the rest to a core."""
+    """Cuts the grid into windows with constant shapes, computes the position terms and attends within each window."""
 
-    def __init__(self, core: Core = sdpa) -> None:
-        self.core = core
+    def __init__(self, attend_windows: WindowAttention = sdpa) -> None:
+        self.attend_windows = attend_windows
 
-    def __call__(self, q: Tensor, k: Tensor, v: Tensor, positions: Positions) -> Tensor:
-        _, height, width, channels = q.shape
-        side, features = positions.side, channels // HEADS
-        down, across = -(-k.shape[1] // side), -(-k.shape[2] // side)
-        tall, wide = (height, width) if down * across == 1 else (side, side)
+    def __call__(self, qkv: Tensor, core: Core, keys: Grid, queries: Grid) -> Tensor:
+        channels, side = qkv.shape[1] // 3, core.side
+        features = channels // HEADS
+        down, across = -(-keys[0] // side), -(-keys[1] // side)
+        tall, wide = queries if down * across == 1 else (side, side)
 
         def split(x: Tensor, tall: int, wide: int) -> Tensor:
-            x = pad_grid(x, down * tall, across * wide).reshape(-1, tall, across, wide, HEADS, features)
-            return x.permute(0, 2, 4, 1, 3, 5).reshape(-1, HEADS, tall * wide, features)
+            x = pad_grid(x, down * tall, across * wide)
+            x = x.reshape(-1, tall, across, wide, HEADS, features)  # The first axis is batch * down.
+            x = x.permute(0, 2, 4, 1, 3, 5)  # (batch * down, across, heads, tall, wide, features)
+            return x.reshape(-1, HEADS, tall * wide, features)
 
-        q, k, v = split(q, tall, wide), split(k, side, side), split(v, side, side)
-        square = q.reshape(-1, tall, wide, features)
-        rows = square @ positions.rows[:tall]
-        columns = (square.transpose(1, 2) @ positions.columns[:wide]).transpose(1, 2)
-        shape = (-1, HEADS, tall * wide, side)
-        mixed = self.core(q, k, v, rows.reshape(shape), columns.reshape(shape))
-        mixed = mixed.reshape(-1, across, HEADS, tall, wide, features).permute(0, 3, 1, 4, 2, 5)
-        return crop_grid(mixed.reshape(-1, down * tall, across * wide, channels), height, width)
+        q, k, v = qkv.reshape(-1, *keys, 3 * channels).split([channels] * 3, dim=3)
+        q, k, v = split(crop_grid(q, *queries), tall, wide), split(k, side, side), split(v, side, side)
+        square = q.reshape(-1, tall, wide, features)  # The first axis is windows * heads.
+        rows = square @ core.rows[:tall]  # (windows * heads, tall, wide, key row)
+        columns = (square.transpose(1, 2) @ core.columns[:wide]).transpose(1, 2)  # Likewise, by key column.
+        terms = (-1, HEADS, tall * wide, side)
+        mixed = self.attend_windows(q, k, v, rows.reshape(terms), columns.reshape(terms))
+        mixed = mixed.reshape(-1, across, HEADS, tall, wide, features)
+        mixed = mixed.permute(0, 3, 1, 4, 2, 5)  # (batch * down, tall, across, wide, heads, features)
+        mixed = mixed.reshape(-1, down * tall, across * wide, channels)
+        return crop_grid(mixed, *queries).reshape(-1, channels)
 
 
 def pad_grid(x: Tensor, height: int, width: int) -> Tensor:

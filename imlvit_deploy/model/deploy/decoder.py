@@ -11,9 +11,18 @@ from imlvit_deploy.model.deploy.layers import Dense, Norm, buffer, parameter
 from imlvit_deploy.model.reference import head, pyramid
 
 
+def channels_first(x: Tensor) -> Tensor:
+    return x.permute(0, 3, 1, 2)  # (batch, channels, height, width)
+
+
+def channels_last(x: Tensor) -> Tensor:
+    return x.permute(0, 2, 3, 1)  # (batch, height, width, channels)
+
+
 def deconvolution(source: Any, then: Tensor | None = None) -> Dense:
     """A 2x2 deconvolution, with the 1x1 convolution after it, as a product that gives four pixels for each one."""
-    weight, bias = source.weight.double().permute(2, 3, 1, 0), source.bias.double()
+    weight = source.weight.double().permute(2, 3, 1, 0)  # (2, 2, outputs, inputs)
+    bias = source.bias.double()
     if then is not None:
         weight, bias = then.double().flatten(1) @ weight, then.double().flatten(1) @ bias
     return Dense(weight.flatten(0, 2), bias.repeat(4))
@@ -40,19 +49,24 @@ class Branch(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         if self.pooled:
-            x = F.max_pool2d(x.permute(0, 3, 1, 2), 2).permute(0, 2, 3, 1)
+            x = channels_last(F.max_pool2d(channels_first(x), 2))
         _, height, width, features = x.shape
         channels = len(self.weight)
         x = x.reshape(-1, features)
         if self.scale == 4:
             x = F.gelu(self.deconvolution_norm(self.deconvolution(x).reshape(-1, features // 2)))
-        x = self.lateral_norm(self.lateral(x).reshape(-1, channels)).to(self.weight.dtype)
+        x = self.lateral(x)
         if self.scale == 4:
-            x = x.reshape(-1, width, 2, 2, 2, 2 * channels).permute(0, 2, 4, 1, 3, 5)
+            # (batch * height, width, first row, first column, second row, second column * channels)
+            x = x.reshape(-1, width, 2, 2, 2, 2 * channels)
+            x = x.permute(0, 2, 4, 1, 3, 5)  # Both rows ahead of the width and both columns.
         elif self.scale == 2:
-            x = x.reshape(-1, width, 2, 2 * channels).transpose(1, 2)
+            x = x.reshape(-1, width, 2, 2 * channels)  # (batch * height, width, row, column * channels)
+            x = x.transpose(1, 2)
         x = x.reshape(-1, height * self.scale, width * self.scale, channels)
-        return self.norm(F.conv2d(x.permute(0, 3, 1, 2), self.weight, padding=1).permute(0, 2, 3, 1))
+        x = self.lateral_norm(x).to(self.weight.dtype)  # After the shuffle, so that TensorRT makes one kernel of both.
+        x = F.conv2d(channels_first(x), self.weight, padding=1)
+        return self.norm(channels_last(x))
 
 
 class Pyramid(nn.Module):
@@ -104,8 +118,11 @@ class NormedHead(nn.Module):
         self.bias = buffer(source.linear_predict.bias)
 
     def forward(self, levels: list[Tensor]) -> Tensor:
-        maps = [fuse(level).float().permute(0, 3, 1, 2) for fuse, level in zip(self.linear_fuse, levels, strict=True)]
-        fused = self.norm(add_resized(maps).permute(0, 2, 3, 1) + self.fuse_bias)
+        maps = [
+            channels_first(fuse(level).float().reshape(-1, *level.shape[1:]))
+            for fuse, level in zip(self.linear_fuse, levels, strict=True)
+        ]
+        fused = self.norm(channels_last(add_resized(maps)) + self.fuse_bias)
         return (fused * self.vector).sum(-1)[:, None] + self.bias
 
 

@@ -1,8 +1,9 @@
 """Attention with relative positions in one Triton kernel, for the windows and the global blocks alike.
 
-It reads and writes the token grid in place, so windows are never padded, cut out or joined. A tile of keys is a whole
-number of key rows. The column terms are then the same for every tile and stay in registers, and the row term is one
-number for each query and key row. Both are added inside the online softmax; the bias is never stored.
+It reads q, k and v where their product left them and writes the token grid, so windows are never padded, cut out or
+joined. It computes its own position terms. A tile of keys is a whole number of key rows, so the column terms are the
+same for every tile and stay in registers, and the row term is one number for each query and key row. Both are added
+inside the online softmax; the bias is never stored.
 """
 
 from typing import Any
@@ -12,83 +13,95 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from imlvit_deploy.model.attention_shape import AttentionShape
 from imlvit_deploy.model.config import HEADS, WINDOW
-from imlvit_deploy.model.deploy.attention import Positions
+from imlvit_deploy.model.deploy.attention import Core, Grid
 
 SMALLEST_PRODUCT = 16  # Tensor cores need this much along each axis.
 
 
 @triton.jit
-def kernel(
-    queries: tl.tensor,
-    keys: tl.tensor,
-    values: tl.tensor,
-    terms: tl.tensor,
-    output: tl.tensor,
-    QUERY_HEIGHT: tl.constexpr,
-    QUERY_WIDTH: tl.constexpr,
-    KEY_HEIGHT: tl.constexpr,
-    KEY_WIDTH: tl.constexpr,
+def attention(
+    qkv: tl.tensor,  # (batch, key height, key width, 3, heads, features)
+    tables: tl.tensor,  # (2, 2 * SIDE - 1, features): by row offset, then by column offset
+    scratch: tl.tensor,  # (programs, SIDE, QUERY_TILE)
+    output: tl.tensor,  # (batch, query height, query width, heads, features)
+    key_height: tl.tensor,
+    key_width: tl.tensor,
+    query_height: tl.tensor,
+    query_width: tl.tensor,
     SIDE: tl.constexpr,
     HEAD_COUNT: tl.constexpr,
     FEATURES: tl.constexpr,
     SCALE: tl.constexpr,
-    LANES: tl.constexpr,
+    LANES: tl.constexpr,  # FEATURES, rounded up to a power of two
     QUERY_TILE: tl.constexpr,
-    KEY_PITCH: tl.constexpr,
-    KEY_ROWS: tl.constexpr,
+    KEY_PITCH: tl.constexpr,  # SIDE, likewise
+    KEY_ROWS: tl.constexpr,  # in a tile of keys
+    WHOLE_TILES: tl.constexpr,  # whether every tile of keys lies wholly on the grid
 ) -> None:
     LOG2_E: tl.constexpr = 1.4426950408889634
-    ACROSS: tl.constexpr = (KEY_WIDTH + SIDE - 1) // SIDE
-    WINDOWS: tl.constexpr = ACROSS * ((KEY_HEIGHT + SIDE - 1) // SIDE)
-    WIDE: tl.constexpr = QUERY_WIDTH if QUERY_WIDTH < SIDE else SIDE
-    WHOLE_TILES: tl.constexpr = (
-        (WINDOWS == 1) & (KEY_HEIGHT * KEY_WIDTH == KEY_PITCH * KEY_PITCH) & (SIDE == KEY_PITCH) & (FEATURES == LANES)
-    )
+    CHANNELS: tl.constexpr = HEAD_COUNT * FEATURES
+    OFFSETS: tl.constexpr = 2 * SIDE - 1
 
-    head = tl.program_id(1)
-    image, window = (tl.program_id(2) // WINDOWS).to(tl.int64), tl.program_id(2) % WINDOWS
-    top, left = window // ACROSS * SIDE, window % ACROSS * SIDE
-    first_query = image * (QUERY_HEIGHT * QUERY_WIDTH * HEAD_COUNT) + head
-    first_key = image * (KEY_HEIGHT * KEY_WIDTH * HEAD_COUNT) + head
+    # This program's head, window and queries.
+    across = tl.cdiv(key_width, SIDE)
+    windows = across * tl.cdiv(key_height, SIDE)
+    head, window = tl.program_id(1), tl.program_id(2) % windows
+    image = (tl.program_id(2) // windows).to(tl.int64)
+    top, left = window // across * SIDE, window % across * SIDE
+    wide = tl.minimum(query_width - left, SIDE)
+    tall = tl.minimum(query_height - top, SIDE)
+    if tl.program_id(0) * QUERY_TILE >= tall * wide:  # A window at the grid's edge has fewer queries.
+        return
+    member = tl.arange(0, QUERY_TILE)
+    place = tl.program_id(0) * QUERY_TILE + member
+    real = place < tall * wide
+    y, x = tl.where(real, place // wide, 0), place % wide
     lane = tl.arange(0, LANES)[None, :]
-
-    place = tl.program_id(0) * QUERY_TILE + tl.arange(0, QUERY_TILE)
-    y, x = place // WIDE, place % WIDE
-    real = (y < SIDE) & (top + y < QUERY_HEIGHT) & (left + x < QUERY_WIDTH)
-    query = ((top + y) * QUERY_WIDTH + left + x) * HEAD_COUNT
-    query_cells = query[:, None] * FEATURES + lane
     query_mask = real[:, None] & (lane < FEATURES)
-    q = tl.load(queries + first_query * FEATURES + query_cells, query_mask, other=0.0)
+    qkv += image * key_height * key_width * (3 * CHANNELS) + head * FEATURES
+    q = tl.load(qkv + (((top + y) * key_width + left + x) * (3 * CHANNELS))[:, None] + lane, query_mask, other=0.0)
 
-    # A query has 4 * SIDE terms: one for each row offset, then from 2 * SIDE on one for each column offset.
-    own_terms = terms + first_query * (4 * SIDE) + (query * (4 * SIDE) + SIDE - 1)
+    # Each query against each row offset. The loop needs one key row's terms at a time, and registers can't be indexed,
+    # so they wait in this program's own scratch memory.
+    offset = tl.arange(0, 2 * KEY_PITCH)
+    table_cells = offset[:, None] * FEATURES + lane
+    table_mask = (offset[:, None] < OFFSETS) & (lane < FEATURES)
+    row_table = tl.load(tables + table_cells, table_mask, other=0.0)
+    by_offset = tl.dot(q, tl.trans(row_table), input_precision="ieee")
+    program = (tl.program_id(2).to(tl.int64) * HEAD_COUNT + head) * tl.num_programs(0) + tl.program_id(0)
+    row_terms = scratch + program * (SIDE * QUERY_TILE) + member
+    key_row = y[:, None] + (SIDE - 1) - offset[None, :]
+    tl.store(row_terms[:, None] + key_row * QUERY_TILE, by_offset.to(q.dtype), (key_row >= 0) & (key_row < SIDE))
+
+    # Each query against each column offset, picked out for the columns of a tile of keys.
     slot = tl.arange(0, KEY_ROWS * KEY_PITCH)
     key_y, key_x = slot // KEY_PITCH, slot % KEY_PITCH
     in_window = key_x < SIDE
-    column_cells = (own_terms + 2 * SIDE + x)[:, None] - key_x[None, :]
-    columns = tl.load(column_cells, real[:, None] & in_window[None, :], other=0.0).to(tl.float32) * LOG2_E
+    column_table = tl.load(tables + OFFSETS * FEATURES + table_cells, table_mask, other=0.0)
+    by_offset = tl.dot(q, tl.trans(column_table), input_precision="ieee")
+    columns = tl.gather(by_offset, tl.maximum(x[:, None] + (SIDE - 1) - key_x[None, :], 0), 1) * LOG2_E
     if SIDE < KEY_PITCH:
         columns = tl.where(in_window[None, :], columns, float("-inf"))
+    tl.debug_barrier()  # The row terms are read by other threads than wrote them.
 
-    keys += first_key * FEATURES
-    values += first_key * FEATURES
-    key_cells = (((top + key_y) * KEY_WIDTH + left + key_x) * (HEAD_COUNT * FEATURES))[:, None] + lane
+    key_cells = (((top + key_y) * key_width + left + key_x) * (3 * CHANNELS))[:, None] + lane
     peak = tl.full([QUERY_TILE], float("-inf"), tl.float32)
     total = tl.zeros([QUERY_TILE], tl.float32)
     mixed = tl.zeros([QUERY_TILE, LANES], tl.float32)
     for row in range(0, SIDE, KEY_ROWS):
-        row_term = tl.load(own_terms + y - row, real, other=0.0).to(tl.float32) * LOG2_E
-        cells = key_cells + row * (KEY_WIDTH * HEAD_COUNT * FEATURES)
+        row_term = tl.load(row_terms + row * QUERY_TILE).to(tl.float32) * LOG2_E
+        keys = qkv + CHANNELS + key_cells + row * key_width * (3 * CHANNELS)
         if WHOLE_TILES:
-            k, v = tl.load(keys + cells), tl.load(values + cells)
+            k, v = tl.load(keys), tl.load(keys + CHANNELS)
         else:  # A window's padding takes part, as zeros.
-            on_grid = in_window & (top + row + key_y < KEY_HEIGHT) & (left + key_x < KEY_WIDTH)
+            on_grid = in_window & (top + row + key_y < key_height) & (left + key_x < key_width)
             key_mask = on_grid[:, None] & (lane < FEATURES)
-            k, v = tl.load(keys + cells, key_mask, other=0.0), tl.load(values + cells, key_mask, other=0.0)
+            k, v = tl.load(keys, key_mask, other=0.0), tl.load(keys + CHANNELS, key_mask, other=0.0)
         scores = tl.dot(q, tl.trans(k), input_precision="ieee") * (SCALE * LOG2_E) + columns
         if KEY_ROWS == 2:
-            second = tl.load(own_terms + y - row - 1, real, other=0.0).to(tl.float32) * LOG2_E
+            second = tl.load(row_terms + (row + 1) * QUERY_TILE).to(tl.float32) * LOG2_E
             scores += tl.where(key_y[None, :] == 1, (second - row_term)[:, None], 0.0)
         # The row term is the same along the tile, so it moves the peak and never touches the scores.
         new_peak = tl.maximum(peak, tl.max(scores, 1) + row_term)
@@ -97,52 +110,51 @@ def kernel(
         total = total * fade + tl.sum(weights, 1)
         mixed = tl.dot(weights.to(v.dtype), v, mixed * fade[:, None], input_precision="ieee")
         peak = new_peak
-    result = (mixed / total[:, None]).to(q.dtype)
-    tl.store(output + first_query * FEATURES + query_cells, result, query_mask)
+
+    output += image * query_height * query_width * CHANNELS + head * FEATURES
+    output_cells = (((top + y) * query_width + left + x) * CHANNELS)[:, None] + lane
+    tl.store(output + output_cells, (mixed / total[:, None]).to(q.dtype), query_mask)
 
 
-# Which is faster depends on the GPU's registers and cache, so each shape is timed once. The results are the same.
-TILINGS = [triton.Config({"QUERY_TILE": 64}, num_warps=4), triton.Config({"QUERY_TILE": 128}, num_warps=8)]
-tuned_kernel = triton.autotune(TILINGS, key=["QUERY_HEIGHT", "QUERY_WIDTH", "SIDE", "FEATURES"])(kernel)
-
-
-def constants(q: Tensor, k: Tensor, side: int) -> dict[str, Any]:
-    features = q.shape[3] // HEADS
-    return {
-        "QUERY_HEIGHT": q.shape[1],
-        "QUERY_WIDTH": q.shape[2],
-        "KEY_HEIGHT": k.shape[1],
-        "KEY_WIDTH": k.shape[2],
+def settings(side: int, features: int, element_bytes: int) -> tuple[dict[str, Any], dict[str, Any]]:
+    """The kernel's constants and Triton's options. They depend on the model, and not on the image's size."""
+    lanes, pitch = (max(SMALLEST_PRODUCT, triton.next_power_of_2(length)) for length in (features, side))
+    # A larger tile reads the keys less often. fp32 is for checking, not for speed, and would not fit in shared memory.
+    query_tile = 128 if 32 <= pitch <= 64 and element_bytes == 2 else 64
+    constants = {
         "SIDE": side,
         "HEAD_COUNT": HEADS,
         "FEATURES": features,
         "SCALE": features**-0.5,
-        "LANES": max(SMALLEST_PRODUCT, triton.next_power_of_2(features)),
-        "KEY_PITCH": max(SMALLEST_PRODUCT, triton.next_power_of_2(side)),
+        "LANES": lanes,
+        "QUERY_TILE": query_tile,
+        "KEY_PITCH": pitch,
         "KEY_ROWS": 2 if side == WINDOW else 1,
+        "WHOLE_TILES": side == pitch and features == lanes,  # A window is 14 wide, so this side is the grid's.
     }
+    stages = 1 if element_bytes == 4 else 3 if pitch <= 64 else 2
+    return constants, {"num_warps": query_tile // 16, "num_stages": stages, "enable_fp_fusion": True}
 
 
 @torch.library.custom_op("imlvit_deploy::attention", mutates_args=())
-def _attention(q: Tensor, k: Tensor, v: Tensor, terms: Tensor, side: int) -> Tensor:
-    output = q.new_empty(q.shape)
-    queries = min(side, q.shape[1]) * min(side, q.shape[2])
-    windows = len(k) * triton.cdiv(k.shape[1], side) * triton.cdiv(k.shape[2], side)
-    # fp32 is there for checking, not for speed, and its larger tiles would not fit in shared memory.
-    launcher, tiling = (
-        (tuned_kernel, {}) if q.is_cuda and q.element_size() == 2 else (kernel, {"QUERY_TILE": 64, "num_stages": 1})
-    )
-    launcher[lambda chosen: (triton.cdiv(queries, chosen["QUERY_TILE"]), HEADS, windows)](
-        *(x.contiguous() for x in (q, k, v, terms)), output, **constants(q, k, side), **tiling, enable_fp_fusion=True
+def _launch(qkv: Tensor, tables: Tensor, height: int, width: int) -> Tensor:
+    side, features = (tables.shape[1] + 1) // 2, tables.shape[2]
+    shape = AttentionShape(len(qkv), (qkv.shape[1], qkv.shape[2]), (height, width), side, features)
+    constants, options = settings(side, features, qkv.element_size())
+    scratch = qkv.new_empty(shape.scratch_elements(constants["QUERY_TILE"]))
+    output = _empty_output(qkv, tables, height, width)
+    attention[shape.programs(constants["QUERY_TILE"])](
+        qkv.contiguous(), tables.contiguous(), scratch, output, *shape.keys, *shape.queries, **constants, **options
     )
     return output
 
 
-@_attention.register_fake
-def _(q: Tensor, k: Tensor, v: Tensor, terms: Tensor, side: int) -> Tensor:
-    return q.new_empty(q.shape)
+def _empty_output(qkv: Tensor, tables: Tensor, height: int, width: int) -> Tensor:
+    return qkv.new_empty(qkv.shape[0], height, width, qkv.shape[3] // 3)
 
 
-def attend(q: Tensor, k: Tensor, v: Tensor, positions: Positions) -> Tensor:
-    terms = q.reshape(-1, q.shape[3] // HEADS) @ positions.offsets.T
-    return _attention(q, k, v, terms, positions.side)
+_launch.register_fake(_empty_output)
+
+
+def attend(qkv: Tensor, core: Core, keys: Grid, queries: Grid) -> Tensor:
+    return _launch(qkv.reshape(-1, *keys, qkv.shape[1]), core.tables, *queries).flatten(0, 2)

@@ -1,9 +1,10 @@
 """The deploy model's building blocks, all channels last.
 
-One rule sets the precision: parameters take the bundle's, and buffers stay in fp32. So matrix products run in half
-precision, while the residual stream, the norms and the logits do not.
+Only parameters can take a lower precision; buffers stay in fp32. So matrix products may run in half precision, while
+the residual stream, the norms and the logits never do.
 """
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -11,8 +12,6 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from imlvit_deploy.model.config import EPS
-
-DTYPES = {"fp32": torch.float32, "fp16": torch.float16, "bf16": torch.bfloat16}
 
 
 def parameter(value: Tensor) -> nn.Parameter:
@@ -23,9 +22,10 @@ def buffer(value: Tensor) -> Any:
     return nn.Buffer(value.detach().float().contiguous())
 
 
-def set_precision(model: nn.Module, dtype: torch.dtype) -> None:
-    for weight in model.parameters():
-        weight.data = weight.data.to(dtype)
+def set_precision(model: nn.Module, type_of: Callable[[str], str]) -> None:
+    """`type_of` takes a layer's name and gives the name of the type that it computes in."""
+    for name, weight in model.named_parameters():
+        weight.data = weight.data.to(getattr(torch, type_of(name.rpartition(".")[0])))
 
 
 class Dense(nn.Module):
@@ -33,11 +33,13 @@ class Dense(nn.Module):
         super().__init__()
         self.weight = parameter(weight)
         self.bias = None if bias is None else parameter(bias)
+        self.centre: nn.Parameter | None = None
+        """What to take from the input first. See `rotation`."""
 
     def forward(self, x: Tensor) -> Tensor:
-        # A two-dimensional product is an ONNX Gemm, which reads the weight as the checkpoint stores it.
+        """To (rows, outputs). Such a product is an ONNX Gemm, which reads the weight as the checkpoint stores it."""
         rows = x.to(self.weight.dtype).reshape(-1, x.shape[-1])
-        return F.linear(rows, self.weight, self.bias).reshape(-1, *x.shape[1:-1], len(self.weight))
+        return F.linear(rows if self.centre is None else rows - self.centre, self.weight, self.bias)
 
 
 class Norm(nn.Module):

@@ -37,12 +37,16 @@ class Checkpoint:
     """What the user should be told: what was assumed, and which weights were taken."""
     questions: tuple[str, ...] = ()
     """What the user must still say before the model can be fed."""
+    bicubic: bool = False
+    """Whether stretching uses that filter."""
 
     def feed(self) -> Feed:
         if self.questions:
             problem = f"Can't tell how {self.source} was fed in training, and a wrong guess would give wrong masks."
             raise InputError(" ".join([problem, *self.questions]))
-        return "stretch" if self.stretched_to else "pad"
+        if not self.stretched_to:
+            return "pad"
+        return "stretch-bicubic" if self.bicubic else "stretch"
 
 
 def load_checkpoint(path: Path, choices: Choices = NO_CHOICES) -> Checkpoint:
@@ -69,7 +73,8 @@ def checkpoint_from(model: ImlVit, name: str, record: Record, choices: Choices) 
     return Checkpoint(
         with_canvas(model, feeding.canvas),
         name,
-        stretched_to=feeding.canvas if feeding.feed == "stretch" else None,
+        stretched_to=None if feeding.feed in ("pad", None) else feeding.canvas,
+        bicubic=feeding.feed == "stretch-bicubic",
         standin=record.standin,
         longest_side=feeding.longest_side,
         remarks=tuple(feeding.remarks),

@@ -67,6 +67,9 @@ class Feeding:
         return tensors_canvas
 
     def _feed(self, record: Record, chosen: Feed | None, assume_padding: bool) -> Feed | None:
+        if chosen == "stretch" and record.forensichub:
+            self.remarks.append("Images are stretched with Pillow's bicubic filter, as in ForensicHub's training sets.")
+            return "stretch-bicubic"
         if chosen:
             if record.feeds and chosen not in record.feeds:
                 self.remarks.append(f"The checkpoint records another feed; --feed {chosen} overrides that.")
@@ -88,7 +91,7 @@ class Feeding:
 
     def _longest_side(self, record: Record, chosen: int | None) -> int | None:
         """None where photos are shrunk only as far as the canvas needs."""
-        if chosen and self.feed == "stretch":
+        if chosen and self.feed not in ("pad", None):
             raise InputError("--longest-side is for a model that is fed by padding, and this one is fed by stretching.")
         if chosen and chosen > self.canvas:
             raise InputError(f"--longest-side can't be more than the canvas, {self.canvas}, but is {chosen}.")

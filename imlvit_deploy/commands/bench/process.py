@@ -1,7 +1,9 @@
 """A runner in a fresh process."""
 
 import multiprocessing
+import os
 import re
+import threading
 import time
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
@@ -18,12 +20,25 @@ from imlvit_deploy.errors import BackendError
 _runner: Runner | None = None
 
 
+def _exit_with_the_parent() -> None:
+    """However the parent ends, even by a signal that it can't handle."""
+
+    def watch() -> None:
+        parent = multiprocessing.parent_process()
+        assert parent
+        parent.join()
+        os._exit(1)
+
+    threading.Thread(target=watch, daemon=True).start()
+
+
 def _start(factory: Callable[[], Runner], images: Images) -> dict[str, Any]:
     global _runner
     start = time.perf_counter()
     _runner = factory()
     _runner.load(images)
-    return {"load_seconds": time.perf_counter() - start, "precision": _runner.precision, "device": _runner.device}
+    facts = {"precision": _runner.precision, "device": _runner.device, "hardware": _runner.hardware}
+    return {"load_seconds": time.perf_counter() - start, **facts}
 
 
 def _call(method: str, *arguments: Any) -> Any:
@@ -44,10 +59,10 @@ def free_gpu_memory(gpu: int | None) -> int:
         return cuda.call("cuMemGetInfo")[0]
 
 
-class Worker:
+class RunnerProcess:
     def __init__(self, name: str) -> None:
         self.name = name
-        self.pool = ProcessPoolExecutor(1, multiprocessing.get_context("spawn"))
+        self.pool = ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), _exit_with_the_parent)
 
     def start(self, factory: Callable[[], Runner], images: Images) -> dict[str, Any]:
         return self.run(_start, factory, images)

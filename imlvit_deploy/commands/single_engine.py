@@ -1,0 +1,104 @@
+"""One engine for the whole model, with the contract of model.onnx, for callers of TensorRT itself."""
+
+import json
+from contextlib import ExitStack, closing, suppress
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from imlvit_deploy.backends import select
+from imlvit_deploy.backends.base import Options, as_backend_error
+from imlvit_deploy.backends.tensorrt_build import RTX, Builder
+from imlvit_deploy.backends.tensorrt_log import EngineFacts
+from imlvit_deploy.bundle.folder import Bundle
+from imlvit_deploy.bundle.manifest import MODEL, Graph, Port
+from imlvit_deploy.bundle.store import Store
+from imlvit_deploy.commands.build import builder_of, checked_target
+from imlvit_deploy.errors import InputError
+from imlvit_deploy.runtime.child import try_safely
+from imlvit_deploy.runtime.opening import none_works
+from imlvit_deploy.runtime.trial import Demands, must_pass
+from imlvit_deploy.system.environment import versions
+from imlvit_deploy.system.files import sha256, write_atomically, write_json
+
+
+class SingleEngine(NamedTuple):
+    plan: bytes
+    facts: dict[str, Any]
+    """What a caller has to know about it."""
+
+
+def build_single(bundle: Bundle, device: str = "cuda") -> SingleEngine:
+    """For this machine's GPU, on which it must pass the probes. Plain TensorRT builds it if that is installed."""
+    graph, (choices, gpu) = _standalone(bundle), select("tensorrt", device)
+    failures = {choice: error for choice in choices if (error := choice.unavailable(Options(gpu)))}
+    if not (usable := [choice for choice in choices if choice not in failures]):
+        raise none_works(dict(failures))
+    with closing(usable[0].open(Options(gpu))) as backend, ExitStack() as tidy:
+        backend.precisions(bundle, graph.precision)  # It raises if this GPU lacks it.
+        builder = builder_of(backend)
+        # Its twin in the bundle gives the logits too, which show what a confident model's probabilities hide.
+        twin = bundle.graphs(graph.size, graph.batch)[graph.recipe]
+        for candidate in dict.fromkeys([twin, graph]):
+            if not backend.built(bundle, candidate):
+                tidy.callback(builder.discard, bundle, candidate.stages[0])
+            parity = must_pass(try_safely(backend, bundle, candidate, Demands()))
+        engine = builder.engine(bundle, graph.stages[0])
+        facts = _facts(bundle, graph, builder, engine.facts)
+        return SingleEngine(engine.read(), facts | {"gpu": backend.hardware, "parity": asdict(parity)})
+
+
+def cross_build_single(bundle: Bundle, target: str) -> SingleEngine:
+    """For another machine's GPU. Its parity is unknown until the caller runs the probes there."""
+    graph, architecture = _standalone(bundle), checked_target(bundle, target)
+    with bundle.reading(), as_backend_error(RTX):
+        builder = Builder(RTX, architecture)
+        plan, found = builder.build(bundle.path / MODEL, Store(bundle))
+    return SingleEngine(bytes(plan), _facts(bundle, graph, builder, found) | {"gpu": architecture, "parity": None})
+
+
+def facts_file(engine: Path) -> Path:
+    return engine.with_name(f"{engine.name}.json")
+
+
+def write_single(engine: SingleEngine, path: Path) -> None:
+    write_atomically(path, engine.plan)
+    write_json(facts_file(path), engine.facts)
+
+
+def check_replaceable(path: Path) -> None:
+    """Only an engine that this command wrote, as the file beside it shows, may be replaced."""
+    if path.exists() and not (path.is_file() and _recorded_hash(path) == sha256(path)):
+        raise InputError(f"{path} exists and is not an engine that this command wrote. Choose another name.")
+
+
+def _recorded_hash(path: Path) -> str | None:
+    with suppress(OSError, ValueError, AttributeError):
+        return json.loads(facts_file(path).read_bytes()).get("sha256")
+    return None
+
+
+def _standalone(bundle: Bundle) -> Graph:
+    bundle.file(MODEL, "A single engine")
+    assert bundle.manifest.standalone
+    return bundle.manifest.standalone
+
+
+def _facts(bundle: Bundle, graph: Graph, builder: Builder, engine: EngineFacts) -> dict[str, Any]:
+    def described(port: Port) -> dict[str, Any]:
+        return {"name": port.name, "shape": port.shape, "dtype": port.dtype}
+
+    manifest, stage = bundle.manifest, graph.stages[0]
+    return {
+        "input": described(stage.inputs[0]),
+        "output": described(stage.outputs[0]),
+        "precision": graph.precision,
+        "feed": manifest.feed,
+        "longest_side": manifest.longest_side or manifest.config.canvas,
+        "standin": manifest.standin,
+        "library": f"{builder.name} {builder.trt.__version__}",
+        "versions": versions(),
+        "fused_attention": engine.fused_attention,
+        "activation_bytes": engine.activation_bytes,
+        "sha256": engine.sha256,
+    }
