@@ -13,7 +13,6 @@ from PIL import Image
 
 from imlvit_deploy import Runtime
 from imlvit_deploy.bundle.folder import Bundle
-from imlvit_deploy.runtime.reference import load_reference
 from tests.support import ROOT, picture, save
 
 SOURCE = ROOT / "export/cpp"
@@ -97,14 +96,10 @@ def mask_of(program, tmp_path):
 
 
 @pytest.fixture
-def probes_of(tmp_path):
+def probes_of(cli, tmp_path):
     def write(bundle):
-        folder = tmp_path / "probes"
-        for index, image in enumerate([picture(128, 128), picture(50, 70)]):
-            save(folder / f"probe{index}.ppm", image)
-            load_reference(Bundle(bundle)).predict(image).astype("<f4").tofile(folder / f"probe{index}.f32")
-        (folder / "limits.txt").write_text("3e-3 0.05 0.003\n")
-        return folder
+        assert cli("verify", "--bundle", bundle, "--write-probes", tmp_path / "probes").code == 0
+        return tmp_path / "probes"
 
     return write
 
@@ -159,8 +154,10 @@ def test_the_mask_replaces_neither_the_image_nor_the_model(program, model, tmp_p
         assert execute(program, model, image, target).returncode == 1 and target.read_bytes() == before
 
 
-def test_the_self_check_passes_whatever_the_feed(program, stretched, probes_of, tmp_path):
-    done = execute(program, write_model(stretched, tmp_path / "model"), "--check", probes_of(stretched))
+@pytest.mark.parametrize(("name", "longest_side"), [("tiny", None), ("stretched", None), ("micro", 64)])
+def test_the_self_check_passes_whatever_the_feed(program, request, probes_of, tmp_path, name, longest_side):
+    bundle = request.getfixturevalue(name)
+    done = execute(program, write_model(bundle, tmp_path / "model", longest_side), "--check", probes_of(bundle))
     assert done.returncode == 0 and done.stdout.count("pass ") == len(list(tmp_path.glob("probes/*.ppm")))
 
 
