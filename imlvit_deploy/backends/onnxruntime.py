@@ -3,10 +3,13 @@
 import ctypes
 import io
 import logging
+import shutil
 import sys
 import threading
 from contextlib import redirect_stdout
 from importlib import import_module
+from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
 from weakref import WeakValueDictionary
 
@@ -50,6 +53,12 @@ def session_options(threads: int = 1) -> Any:
 
 def open_stage(bundle: Bundle, stage: Stage, provider: Any, options: Any) -> Any:
     """From memory: given paths it would map the weights, and a mapped file that is overwritten changes the answers."""
+    if not hasattr(options, "add_external_initializers_from_files_in_memory"):  # Before 1.24: from a private copy.
+        with TemporaryDirectory(ignore_cleanup_errors=True) as folder:
+            for name in (stage.file, *stage.weight_files):
+                shutil.copy(bundle.path / name, folder)
+            copy = Path(folder, stage.file)
+            return import_onnxruntime().InferenceSession(copy, options, [provider], enable_fallback=False)
     contents = [(bundle.path / name).read_bytes() for name in stage.weight_files]
     if contents:
         options.add_external_initializers_from_files_in_memory(stage.weight_files, contents, list(map(len, contents)))

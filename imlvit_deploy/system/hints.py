@@ -13,7 +13,7 @@ from imlvit_deploy.system import nvidia
 
 PROJECT = "imlvit-deploy"
 # No extra holds it: together with the `cuda` extra, that would install both ONNX Runtimes.
-ONNXRUNTIME = "onnxruntime>=1.24"
+ONNXRUNTIME = "onnxruntime>=1.20"
 NO_WHEEL = "pip has no build of it for this platform"
 EXTRA_FOR = {"cuda-bindings": "tensorrt-system"}
 ON_LINUX_X86 = {"sys_platform": "linux", "platform_machine": "x86_64", "platform_release": ""}  # Where all exists.
