@@ -98,3 +98,12 @@ def reseal(bundle):
 
 def contents(folder):
     return {path.name: path.read_bytes() for path in folder.iterdir() if path.is_file()}
+
+
+def gentle_checkpoint():
+    """Seeded weights are harder on a low precision than trained ones: each block changes the residual stream more."""
+    checkpoint = micro_checkpoint()
+    for block in checkpoint.model.encoder_net.blocks:
+        block.attn.proj.weight *= 0.3
+        block.mlp.fc2.weight *= 0.3
+    return checkpoint

@@ -11,8 +11,7 @@ from imlvit_deploy.export.nodes import Nodes
 from imlvit_deploy.model.config import HEADS, WINDOW
 
 MICROSOFT = "com.microsoft"
-TILE_HEADS = 2
-TILE_SCORES = 2**23
+TILE_SCORES = 2**22  # Smaller tiles run a little faster still, but take longer to compile.
 SWAP_LAST_TWO = [0, 1, 3, 2]
 SWAP_HEADS_AND_TOKENS = [0, 2, 1, 3]
 
@@ -57,11 +56,11 @@ def flash(nodes: Nodes, layer: Windows) -> Value:
 
 
 def tiled(nodes: Nodes, layer: Windows) -> Value:
-    """Masked, a few heads and queries at a time. OpenVINO fuses all but the mask, which then stays in the cache."""
+    """Masked, one head and some of its queries at a time. OpenVINO fuses all but the mask, which then stays in the cache."""
     if layer.side <= WINDOW:
         return masked(nodes, layer)
-    heads = [TILE_HEADS] * (HEADS // TILE_HEADS)
-    step = TILE_SCORES // (TILE_HEADS * layer.side**2)
+    heads = [1] * HEADS
+    step = TILE_SCORES // layer.side**2
     counts = [min(step, layer.queries - start) for start in range(0, layer.queries, step)]
     transposed_keys = nodes.op("Transpose", layer.k, perm=SWAP_LAST_TWO)
     inputs = (_scaled_queries(nodes, layer), layer.rows, layer.columns, transposed_keys, layer.v)
@@ -69,7 +68,7 @@ def tiled(nodes: Nodes, layer: Windows) -> Value:
     for *per_query, keys, values in zip(*(nodes.split(x, 1, heads) for x in inputs), strict=True):
         tiles = []
         for count, q, rows, columns in zip(counts, *(nodes.split(x, 2, counts) for x in per_query), strict=True):
-            bias = _bias(nodes, rows, columns, TILE_HEADS, count, layer.side)
+            bias = _bias(nodes, rows, columns, 1, count, layer.side)
             tiles.append(_mix(nodes, nodes.op("Add", nodes.op("MatMul", q, keys), bias), values))
         groups.append(nodes.op("Concat", *tiles, axis=2))
     return nodes.op("Concat", *groups, axis=1)

@@ -56,7 +56,8 @@ def test_the_base_install_runs_a_bundle_and_names_each_missing_extra(micro_copy,
         ("ray", (*predict, "--ray")),
     ]:
         done = python("-c", BASE_INSTALL, *arguments)
-        assert done.returncode == 1 and len(done.stderr.splitlines()) == 1 and f"'{extra}' extra" in done.stderr
+        assert done.returncode == 1 and len(done.stderr.splitlines()) == 1 and extra in done.stderr
+        assert "pip install" in done.stderr
 
 
 def test_verify_compares_the_users_images(cli, micro, tmp_path):

@@ -13,6 +13,7 @@ from PIL import Image
 from imlvit_deploy import BundleError, Runtime
 from imlvit_deploy.bundle.folder import Bundle, read_manifest
 from imlvit_deploy.commands import export as command
+from imlvit_deploy.commands.build import why_no_engines
 from imlvit_deploy.model.reference.checkpoint import load_checkpoint
 from imlvit_deploy.model.reference.feeding import Choices
 from imlvit_deploy.model.reference.sources import standin
@@ -137,14 +138,14 @@ def test_a_bundle_that_records_no_source_is_known_by_its_tensors(tmp_path):
 
 @pytest.mark.no_gpu
 def test_the_lack_of_a_gpu_is_a_reason_to_build_no_engine():
-    assert "NVIDIA driver" in command.why_no_engines()
+    assert "NVIDIA driver" in why_no_engines()
 
 
 def test_the_lack_of_tensorrt_is_one_too(fake_gpu, monkeypatch):
-    assert command.why_no_engines() is None
+    assert why_no_engines() is None
     for module in ("tensorrt", "tensorrt_rtx"):
         monkeypatch.setitem(sys.modules, module, None)
-    assert "TensorRT needs" in command.why_no_engines()
+    assert "TensorRT needs" in why_no_engines()
 
 
 @pytest.mark.parametrize("fault", ["parity", "OUT_OF_MEMORY"])
@@ -153,7 +154,7 @@ def test_a_failed_engine_fails_the_export_and_leaves_the_bundle(cli, fake_gpu, f
 
     fake_gpu.graph_folders.append(BUNDLE.absolute())
     if fault == "parity":
-        fake_gpu.wrong_forms = {"hybrid", "folded", "masked"}
+        fake_gpu.wrong_forms = ["kernel", "hybrid", "masked"]
     else:
         fake_gpu.fail["cuStreamCreate"] = RESULT.CUDA_ERROR_OUT_OF_MEMORY
     done = cli("export", "--checkpoint", saved("best.pth", FIRST), "--feed", "pad")

@@ -14,18 +14,9 @@ from imlvit_deploy.images.synthetic import synthetic_photo
 from imlvit_deploy.model.deploy.centring import centre_norms
 from imlvit_deploy.model.deploy.model import DeployModel
 from imlvit_deploy.model.deploy.rotation import INT8_PRODUCTS, centre, rotated
-from tests.support import assert_close, contents, micro_checkpoint, oracle_model, picture, save
+from tests.support import assert_close, contents, gentle_checkpoint, oracle_model, picture, save
 
 IMAGE = synthetic_photo(100, 128, 99)
-
-
-def gentle():
-    """Seeded weights are harder on int8 than trained ones, as each block changes the residual stream by so much."""
-    checkpoint = micro_checkpoint()
-    for block in checkpoint.model.encoder_net.blocks:
-        block.attn.proj.weight *= 0.3
-        block.mlp.fc2.weight *= 0.3
-    return checkpoint
 
 
 @pytest.fixture(scope="module")
@@ -36,7 +27,7 @@ def photos(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def int8(tmp_path_factory, photos):
-    export(gentle(), path := tmp_path_factory.mktemp("int8") / "bundle", "int8", calibration=photos)
+    export(gentle_checkpoint(), path := tmp_path_factory.mktemp("int8") / "bundle", "int8", calibration=photos)
     return path
 
 
@@ -62,7 +53,7 @@ def test_centring_and_rotating_are_exact(case):
 @pytest.mark.parametrize("backend", ["openvino", "emulated"])
 def test_it_computes_in_int8_within_bf16s_limits(int8, backend):
     with Runtime(int8, backend) as runtime:
-        parity = Parity.between(runtime.predict(IMAGE).probability, gentle().model.predict(IMAGE))
+        parity = Parity.between(runtime.predict(IMAGE).probability, gentle_checkpoint().model.predict(IMAGE))
         assert runtime.precision.startswith("int8") and parity.passes("bf16") and parity.mean > 5e-4
     assert any("held-out" in name for name in Bundle(int8).manifest.parity)
 
@@ -79,7 +70,7 @@ def test_openvino_really_multiplies_in_int8(int8):
 def test_fp32_can_still_be_asked_for(int8):
     for backend in ("openvino", "onnxruntime"):
         with Runtime(int8, backend, device="cpu", precision="fp32") as runtime:
-            assert_close(runtime.predict(IMAGE).probability, gentle().model.predict(IMAGE))
+            assert_close(runtime.predict(IMAGE).probability, gentle_checkpoint().model.predict(IMAGE))
 
 
 def test_the_graph_has_q_and_dq_on_three_products_of_each_block(int8):
@@ -101,7 +92,7 @@ def test_tensorrt_builds_it_in_int8_and_a_package_keeps_it(int8, fake_gpu, cli, 
 
 
 def test_the_most_sensitive_products_are_given_back_and_named(cli, photos, tmp_path):
-    checkpoint = gentle()
+    checkpoint = gentle_checkpoint()
     mlp = checkpoint.model.encoder_net.blocks[4].mlp
     mlp.fc1.weight[:96] *= 60  # Two halves that all but cancel, so that their rounding errors are what is left.
     mlp.fc1.weight[96:] = mlp.fc1.weight[:96] + 0.3 * mlp.fc1.weight[96:]
@@ -127,9 +118,9 @@ def test_it_refuses_to_calibrate_on_nothing(photos, tmp_path):
     blank = save(tmp_path / "blank.png", np.full((50, 50, 3), (9, 90, 200), np.uint8))
     for paths in ([], photos[:1], [photos[0], photos[0]], [blank, photos[0]]):
         with pytest.raises(InputError, match="at least two different photos"):
-            export(gentle(), tmp_path / "bundle", "int8", calibration=paths)
+            export(gentle_checkpoint(), tmp_path / "bundle", "int8", calibration=paths)
     with pytest.raises(InputError, match="is for --precision int8"):
-        export(gentle(), tmp_path / "bundle", calibration=photos)
+        export(gentle_checkpoint(), tmp_path / "bundle", calibration=photos)
     assert not (tmp_path / "bundle").exists()
 
 

@@ -1,45 +1,51 @@
 """Lower precision on a CPU, chosen for each model and machine."""
 
-from dataclasses import astuple, replace
-
-import numpy as np
 import onnx
 import pytest
 
 from imlvit_deploy import Runtime
 from imlvit_deploy.backends import named
+from imlvit_deploy.backends.cpu import CpuSession
 from imlvit_deploy.bundle.folder import Bundle
-from imlvit_deploy.bundle.parity import LIMITS, Parity
+from imlvit_deploy.bundle.parity import Parity
 from imlvit_deploy.bundle.precisions import PRECISIONS
 from imlvit_deploy.export.writer import export
-from tests.support import assert_close, micro_checkpoint, picture
+from imlvit_deploy.model.config import Size
+from tests.support import assert_close, gentle_checkpoint, picture
 
-MODEL = micro_checkpoint().model
+MODEL = gentle_checkpoint().model
 IMAGE = picture(128, 128)
 with_bf16 = pytest.mark.skipif(not named("openvino").open().has_bf16, reason="this CPU has no bf16")
 
 
 @pytest.fixture
 def bundle(ladder, tmp_path):
-    export(micro_checkpoint(), tmp_path / "bundle")
+    export(gentle_checkpoint(), tmp_path / "bundle")
     for record in tmp_path.glob("bundle/engines/checked-*"):
         record.unlink()
     return tmp_path / "bundle"
 
 
 @with_bf16
-def test_the_first_step_that_passes_with_the_margin_is_taken(bundle, monkeypatch):
-    errors = {}
-    for expected in ("bf16-blocks", "bf16-mlps", "fp32"):
-        with Runtime(bundle, "openvino") as runtime:
-            assert runtime.precision == expected
-            errors[expected] = Parity.between(runtime.predict(IMAGE).probability, MODEL.predict(IMAGE))
-            on_probes = runtime.graphs.gate.found[(128, 128), 1].chosen.parity
-            used = max(np.divide(astuple(on_probes), astuple(LIMITS["fp16"])))
-        assert errors[expected].passes("fp16")
-        monkeypatch.setitem(PRECISIONS, "fp16", replace(PRECISIONS["fp16"], ladder_margin=0.99 * used))
-        next(bundle.glob("engines/checked-*.json")).unlink()
-    assert errors["bf16-blocks"].mean > errors["bf16-mlps"].mean > 100 * errors["fp32"].mean
+@pytest.mark.parametrize(
+    ("marginal", "expected"),
+    [([], "bf16-blocks"), (["bf16-blocks"], "bf16-mlps"), (["bf16-blocks", "bf16-mlps"], "fp32")],
+)
+def test_the_first_step_that_passes_with_the_margin_is_taken(bundle, monkeypatch, marginal, expected):
+    compute, answer = CpuSession.compute, Bundle(bundle).probes(Size(128, 128))[0].probability
+
+    def with_one_pixel_just_inside_the_limit(self, canvas):
+        tensors = compute(self, canvas)
+        if self.graph.precision in marginal:
+            tensors["probability"][0, 0, 0] = answer[0, 0] + 0.045
+        return tensors
+
+    monkeypatch.setattr(CpuSession, "compute", with_one_pixel_just_inside_the_limit)
+    with Runtime(bundle, "openvino") as runtime:
+        parity = Parity.between(runtime.predict(IMAGE).probability, MODEL.predict(IMAGE))
+        assert runtime.precision == expected and parity.passes("fp16")
+        assert parity.passes("fp32") == (expected == "fp32")
+        assert all(trial.parity.passes("fp16") for trial in runtime.graphs.gate.found[(128, 128), 1].trials)
 
 
 def test_fp32_can_be_asked_for(bundle, cli):
@@ -51,7 +57,7 @@ def test_fp32_can_be_asked_for(bundle, cli):
 
 @pytest.mark.parametrize("precision", ["fp32", pytest.param("bf16", marks=with_bf16)])
 def test_the_other_bundles_compute_in_their_own_precision(tmp_path, precision):
-    export(micro_checkpoint(), tmp_path / "bundle", precision)
+    export(gentle_checkpoint(), tmp_path / "bundle", precision)
     with Runtime(tmp_path / "bundle", "openvino") as runtime:
         parity = Parity.between(runtime.predict(IMAGE).probability, MODEL.predict(IMAGE))
         assert runtime.precision == precision and parity.passes(precision)
@@ -59,7 +65,7 @@ def test_the_other_bundles_compute_in_their_own_precision(tmp_path, precision):
 
 
 def test_a_step_that_is_too_coarse_for_the_model_is_not_shipped(ladder, tmp_path):
-    checkpoint = micro_checkpoint()
+    checkpoint = gentle_checkpoint()
     mlp = checkpoint.model.encoder_net.blocks[6].mlp
     mlp.fc1.bias += 20  # A large constant in the hidden layer, which the next bias takes out again.
     mlp.fc2.bias -= 20 * mlp.fc2.weight.sum(1)

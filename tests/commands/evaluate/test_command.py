@@ -70,6 +70,16 @@ def test_one_bundle_on_one_set(run, exact, tmp_path, listed):
     assert Image.open(tmp_path / "r.worst.png").width > 4 * 80
 
 
+def test_emulate_scores_with_the_bundles_own_rounding(cli, micro, tmp_path):
+    root, errors = write_set(tmp_path / "set"), {}
+    for options in ((), ("--emulate",)):
+        done = cli("evaluate", root, "--bundle", micro, "--reference", "--json", tmp_path / "r.json", *options)
+        assert done.code == 0, done.err
+        report = json.loads((tmp_path / "r.json").read_text())
+        errors[report["precision"]] = report["reference"]["parity"]["mean"]
+    assert 0 < errors["fp16"] < 3e-3 and errors.get("fp32", 0) < errors["fp16"] / 30
+
+
 def test_the_operating_point_can_be_used_as_given(run, exact, tmp_path):
     root = write_set(tmp_path / "set", range(4), range(4, 9))
     report = run(root, "--false-alarms", 0.2).report
