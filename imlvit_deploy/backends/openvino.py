@@ -1,7 +1,9 @@
 """OpenVINO on a CPU. It computes each layer in the type that the graph gives it, or in fp32 if the CPU lacks that."""
 
+import os
 import sys
 import threading
+from functools import cache
 from typing import Any
 from weakref import WeakValueDictionary
 
@@ -40,6 +42,18 @@ def _converter(name: str) -> Any:
     return __import__(CONVERTER, fromlist=[name]).convert_model
 
 
+@cache
+def _core(process: int) -> Any:
+    """One for the life of each process.
+
+    Each core gives its thread a new signal stack, and puts the one before it back when it is freed. Freed out of order,
+    they would leave the host program a stack that is gone, and its next Ctrl-C would be a crash.
+    """
+    core = import_openvino().Core()
+    core.set_property({"ENABLE_MMAP": False})  # A mapped file that is overwritten would change the answers.
+    return core
+
+
 class OpenVino(CpuBackend):
     forms = (("tiled",),)
 
@@ -51,8 +65,7 @@ class OpenVino(CpuBackend):
         super().__init__(name, options)
         self.ov = import_openvino()
         self.version = self.ov.__version__
-        self.core = self.ov.Core()
-        self.core.set_property({"ENABLE_MMAP": False})  # A mapped file that is overwritten would change the answers.
+        self.core = _core(os.getpid())
         self.has_bf16 = "BF16" in self.core.get_property("CPU", "OPTIMIZATION_CAPABILITIES")
         self.hardware += " with bf16" * self.has_bf16  # Virtual machines with other features may share one name.
         self.weights: WeakValueDictionary[tuple[str, str], SharedWeight] = WeakValueDictionary()

@@ -56,7 +56,7 @@ def flash(nodes: Nodes, layer: Windows) -> Value:
 
 
 def tiled(nodes: Nodes, layer: Windows) -> Value:
-    """Masked, one head and some of its queries at a time. OpenVINO fuses all but the mask, which then stays in the cache."""
+    """Masked, for some of one head's queries at a time. OpenVINO fuses all but the mask, which stays in the cache."""
     if layer.side <= WINDOW:
         return masked(nodes, layer)
     heads = [1] * HEADS

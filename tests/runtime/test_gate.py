@@ -106,3 +106,24 @@ with Runtime(sys.argv[1], sys.argv[2], device="cpu") as runtime:
 @pytest.mark.parametrize("backend", ["openvino", "onnxruntime"])
 def test_it_keeps_to_the_processs_cores(micro, backend):
     assert python("-c", ONE_CORE, micro, backend).stdout.split() == ["1", "1"]
+
+
+CTRL_C = """
+import gc, signal, sys, numpy as np
+from imlvit_deploy import Runtime
+runtimes = [Runtime(sys.argv[1], "openvino") for _ in range(3)]
+while runtimes:  # The oldest first.
+    runtimes.pop(0).close()
+    gc.collect()
+import ctypes
+stack = (ctypes.c_size_t * 3)()
+ctypes.CDLL(None).sigaltstack(None, stack)
+canary = [np.zeros(stack[2], np.uint8) for _ in range(200)]  # They would be given a signal stack that had been freed.
+signal.signal(signal.SIGINT, lambda *_: print("handled"))
+signal.raise_signal(signal.SIGINT)
+print(any(block.any() for block in canary))
+"""
+
+
+def test_closing_runtimes_leaves_the_host_a_working_signal_stack(micro):
+    assert python("-c", CTRL_C, micro).stdout.split() == ["handled", "False"]
