@@ -55,12 +55,24 @@ def seconds(bundle: Bundle) -> dict[str, float]:
     return {str(size): statistics.median(samples[1:]) for size, samples in times.items()}
 
 
+def onnxruntime_forms(bundle: Bundle) -> dict[str, float]:
+    """Seconds on the whole canvas in each fp32 form that the bundle has."""
+    figures = {}
+    for recipe, graph in bundle.graphs(bundle.sizes[-1]).items():
+        if recipe.precision == "fp32":
+            with closing(named("onnxruntime-cpu").open()) as backend, closing(backend.load(bundle, graph)) as session:
+                image = np.zeros((*graph.size, 3), np.uint8)
+                figures[recipe.form] = min(session.time_steps([image]).compute for _ in range(ROUNDS))
+    return figures
+
+
 def main() -> None:
     bundle = Bundle(kept_bundle("sam"))
     ways = [("openvino", "fp32"), ("openvino", "auto"), ("onnxruntime-cpu", "fp32")]
     figures = {
         "disk_bytes": sum((bundle.path / name).stat().st_size for name in bundle.manifest.files),
         "peak_bytes": {", ".join(way): peak_with_every_size(bundle, *way) for way in ways},
+        "onnxruntime_seconds": onnxruntime_forms(bundle),
         "seconds": seconds(bundle),
     }
     print(figures)

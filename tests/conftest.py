@@ -5,6 +5,7 @@ from dataclasses import replace
 from types import SimpleNamespace
 
 import pytest
+import torch
 from hypothesis import HealthCheck, settings
 
 from imlvit_deploy import Runtime
@@ -21,6 +22,9 @@ settings.load_profile("seeded")
 # The tests' fp16 bundles compute in fp32 on every CPU, unless a test asks for the `ladder`.
 FP16 = PRECISIONS["fp16"]
 PRECISIONS["fp16"] = replace(FP16, cpu_ladder=("fp32",))
+if "PYTEST_XDIST_WORKER" in os.environ:  # Workers that each used every core would spend their time waiting.
+    os.environ["OMP_NUM_THREADS"] = "1"
+    torch.set_num_threads(1)
 os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))
 
 
