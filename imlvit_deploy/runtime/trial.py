@@ -21,7 +21,7 @@ class Demands(NamedTuple):
     every_probe: bool = True
     """Rather than the largest alone."""
     share: float = 1.0
-    """Of the limits."""
+    """Of the limits. With a margin, the probabilities get no allowance for the model's steepness either."""
     timed: bool = False
 
 
@@ -34,15 +34,17 @@ def load(backend: Backend, bundle: Bundle, graph: Graph) -> Session:
     return session
 
 
-def run_probes(session: Session, bundle: Bundle, graph: Graph, every_probe: bool = True) -> Parity:
+def run_probes(session: Session, bundle: Bundle, graph: Graph, demands: Demands) -> Parity:
     """The worst parity over the probes that fit. In a batch, each image is a mirror image of its neighbours."""
     figures = []
-    for probe in bundle.probes(graph.size)[: None if every_probe else 1]:
+    for probe in bundle.probes(graph.size)[: None if demands.every_probe else 1]:
         for first in range(min(2, graph.batch)):  # So each place is checked once, and can't copy the next one's answer.
             places = range(first, graph.batch, 2)
             images = [probe.image if place in places else probe.image[:, ::-1] for place in range(graph.batch)]
             outputs = session.run_with_logits(images)
             figures += [Parity.on_probe(*outputs[place], probe, bundle.manifest.steepness) for place in places]
+            if demands.share < 1:
+                figures += [Parity.between(outputs[place].probability, probe.probability) for place in places]
     return Parity.worst(figures)
 
 
@@ -54,7 +56,7 @@ def try_here(backend: Backend, bundle: Bundle, graph: Graph, demands: Demands) -
         with ExitStack() as on_failure, as_backend_error(what):
             session = load(backend, bundle, graph)
             on_failure.callback(session.close)
-            parity = run_probes(session, bundle, graph, demands.every_probe)
+            parity = run_probes(session, bundle, graph, demands)
             parity.enforce(graph.limits, what, demands.share)
             seconds = _seconds(session, bundle, graph) if demands.timed else None
             on_failure.pop_all()

@@ -48,6 +48,15 @@ def test_the_first_step_that_passes_with_the_margin_is_taken(bundle, monkeypatch
         assert all(trial.parity.passes("fp16") for trial in runtime.graphs.gate.found[(128, 128), 1].trials)
 
 
+def test_a_steep_model_gets_no_allowance_for_a_step_that_its_user_did_not_ask_for(ladder, tmp_path):
+    checkpoint = gentle_checkpoint()
+    for tensor in checkpoint.model.predict_head.linear_predict.parameters():
+        tensor *= 50
+    assert export(checkpoint, tmp_path / "steep").steepness > 10
+    with Runtime(tmp_path / "steep", "openvino") as runtime:
+        assert runtime.precision == "fp32"
+
+
 def test_fp32_can_be_asked_for(bundle, cli):
     with Runtime(bundle, device="cpu", precision="fp32") as runtime:
         assert runtime.precision == "fp32"
