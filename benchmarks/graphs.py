@@ -16,6 +16,7 @@ from imlvit_deploy.bundle.folder import Bundle
 from imlvit_deploy.bundle.manifest import Recipe
 from imlvit_deploy.commands.bench.process import RunnerProcess, peak_memory
 from imlvit_deploy.commands.bench.runners import RuntimeRunner
+from imlvit_deploy.images.synthetic import synthetic_photo
 from imlvit_deploy.model.config import Size
 
 OTHER_CANDIDATES = [Size(672, 672), Size(896, 672), Size(896, 896)]
@@ -23,7 +24,7 @@ ROUNDS = 3
 
 
 def peak_with_every_size(bundle: Bundle, backend: str, precision: str) -> int:
-    images = [np.zeros((*size, 3), np.uint8) for size in bundle.sizes]
+    images = [synthetic_photo(*size, seed=0) for size in bundle.sizes]
     with Runtime(bundle.path, backend, precision=precision, allow_standin=True) as runtime:
         runtime.warm_up()  # The gate's first checks are not part of it.
     with closing(RunnerProcess(backend)) as process:

@@ -25,6 +25,9 @@ def measure(encoder: str) -> dict[str, object]:
                 ]
                 figures[f"{precision}, {backend}"] = {
                     "computed_in": runtime.precision,
+                    "photos_in_fp32": [
+                        photo.name for photo, parity in zip(UNSEEN, each, strict=True) if not parity.largest
+                    ],
                     "given_back": runtime.bundle.manifest.given_back,
                     "probes": asdict(runtime.graphs.gate.found[runtime.bundle.sizes[-1], 1].chosen.parity),
                     "worst_photo": asdict(Parity.worst(each)),

@@ -6,7 +6,7 @@ from typing import Annotated, Any, NamedTuple
 import msgspec
 from msgspec import Meta, Struct
 
-from imlvit_deploy.bundle.precisions import TYPE_BYTES, Precision
+from imlvit_deploy.bundle.precisions import PRECISIONS, TYPE_BYTES, Precision
 from imlvit_deploy.model.attention_shape import AttentionShape
 from imlvit_deploy.model.config import Feed, ModelConfig, Size
 from imlvit_deploy.system.files import digest
@@ -97,6 +97,11 @@ class Graph(Struct, frozen=True):
     @property
     def recipe(self) -> Recipe:
         return Recipe(self.precision, self.form)
+
+    @property
+    def is_a_step_down(self) -> bool:
+        """Whether it computes in bf16 while it is held to limits that were set for something finer."""
+        return PRECISIONS[self.precision].uses_bf16 and PRECISIONS[self.limits].ladder_margin < 1
 
     @property
     def stages(self) -> list[Stage]:

@@ -1,8 +1,8 @@
 """Checking back ends against the reference again, on the probes and on the user's own images."""
 
 import logging
-from collections.abc import Iterator, Sequence
-from contextlib import closing
+from collections.abc import Generator, Iterator, Sequence
+from contextlib import ExitStack, closing
 from pathlib import Path
 
 from msgspec import Struct
@@ -11,6 +11,7 @@ from PIL import Image
 from imlvit_deploy.backends import Choice, select
 from imlvit_deploy.backends.base import Options
 from imlvit_deploy.bundle.folder import Bundle
+from imlvit_deploy.bundle.manifest import Graph
 from imlvit_deploy.bundle.parity import LIMITS, Parity
 from imlvit_deploy.errors import BackendError, InputError, ParityError
 from imlvit_deploy.runtime.gate import Gate
@@ -65,27 +66,31 @@ def _verify_probes(bundle: Bundle, choice: Choice, options: Options, precision: 
     wanted = wanted_precision(bundle, precision)
     with closing(choice.open(options)) as backend:
         gate = Gate(bundle, backend, wanted, effort="verify")
-        previous = None  # Kept until the next is loaded, so that the stage which they share is loaded once.
-        try:
-            for size, batch in gate.shapes():
-                subject = f"probes, {size} graph, batch {batch}"
-                try:
-                    graph, session = gate.choose(size, batch)
-                except (ParityError, BackendError) as error:
-                    record = gate.records.read(size, batch)
-                    last = record.trials[-1] if record else None
-                    computed_in, parity = (last.recipe.precision, last.parity) if last else (None, None)
-                    yield Check(choice.name, subject, False, computed_in, None, parity, str(error))
-                    return
-                if previous:
-                    previous.close()
-                previous, chosen = session, gate.found[size, batch].chosen
-                yield Check(
-                    choice.name, subject, True, graph.precision, graph.limits, chosen.parity if chosen else None
-                )
-        finally:
-            if previous:
-                previous.close()
+        graph = yield from _verify_gate(gate)
+        if graph and graph.is_a_step_down:  # Images with large flat areas run in fp32.
+            yield from _verify_gate(gate.in_fp32())
+
+
+def _verify_gate(gate: Gate) -> Generator[Check, None, Graph | None]:
+    """Stops at the first failure. If there is none, returns the graph that was chosen for the whole canvas."""
+    name = gate.backend.name
+    with ExitStack() as loaded:
+        for size, batch in gate.shapes():
+            subject = f"probes, {size} graph, batch {batch}"
+            try:
+                graph, session = gate.choose(size, batch)
+            except (ParityError, BackendError) as error:
+                record = gate.records.read(size, batch)
+                last = record.trials[-1] if record else None
+                computed_in, parity = (last.recipe.precision, last.parity) if last else (None, None)
+                yield Check(name, subject, False, computed_in, None, parity, str(error))
+                return None
+            loaded.close()  # The size before, only now, so that the stage which they share is loaded once.
+            if session:
+                loaded.callback(session.close)
+            chosen = gate.found[size, batch].chosen
+            yield Check(name, subject, True, graph.precision, graph.limits, chosen.parity if chosen else None)
+    return gate.choose(gate.whole, 1)[0]
 
 
 def _verify_images(runtime: Runtime, images: Sequence[Path], limits: str) -> Iterator[Check]:

@@ -110,12 +110,13 @@ def check_standalone(bundle: Bundle, at_batch_two: Callable[[Graph], Graph]) -> 
 def check_sizes(bundle: Bundle) -> Figures:
     """Every size, through the gate, as this CPU will run it."""
     figures = {}
-    with closing(open_backend(bundle, _cpu().name)) as graphs:
-        for size in bundle.sizes:
-            graphs.session(size)
-            chosen = graphs.gate.found[size, 1].chosen
-            assert chosen and chosen.parity
-            figures[f"{bundle.graphs(size)[chosen.recipe]}, {graphs.backend.name}"] = chosen.parity
+    with closing(open_backend(bundle, _cpu().name)) as opened:
+        for graphs in filter(None, [opened, opened.exact]):
+            for size in bundle.sizes:
+                graphs.session(size)
+                chosen = graphs.gate.found[size, 1].chosen
+                assert chosen and chosen.parity
+                figures[f"{bundle.graphs(size)[chosen.recipe]}, {graphs.backend.name}"] = chosen.parity
     return figures
 
 

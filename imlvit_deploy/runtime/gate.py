@@ -36,6 +36,9 @@ class Gate:
         """Each size and batch size, from the whole canvas at batch 1, whose choice the others follow."""
         return [(size, batch) for batch in sorted({1, self.batch}) for size in reversed(self.bundle.sizes)]
 
+    def in_fp32(self) -> "Gate":
+        return Gate(self.bundle, self.backend, "fp32", self.effort)
+
     def choose(self, size: Size, batch: int) -> tuple[Graph, Session | None]:
         """The graph to use, and its session if trying it has left one loaded. Raises if no candidate passes."""
         graphs, session = self.bundle.graphs(size, batch), None
@@ -89,8 +92,8 @@ class Gate:
 
     def _try(self, graph: Graph, timed: bool) -> tuple[Trial, Session | None]:
         # A CPU's step down from what the user exported must pass with room to spare, where it is chosen.
-        step_down = graph.precision not in ("fp32", self.precision) and (graph.size, graph.batch) == (self.whole, 1)
-        share = PRECISIONS[self.precision].ladder_margin if step_down else 1.0
+        leads = (graph.size, graph.batch) == (self.whole, 1)
+        share = PRECISIONS[graph.limits].ladder_margin if graph.is_a_step_down and leads else 1.0
         # A probe takes a CPU seconds, and a GPU no time.
         every_probe = share < 1 or self.effort != "start" or self.backend.device != "cpu"
         return try_safely(self.backend, self.bundle, graph, Demands(every_probe, share, timed))

@@ -37,7 +37,8 @@ def load(backend: Backend, bundle: Bundle, graph: Graph) -> Session:
 def run_probes(session: Session, bundle: Bundle, graph: Graph, demands: Demands) -> Parity:
     """The worst parity over the probes that fit. In a batch, each image is a mirror image of its neighbours."""
     figures = []
-    for probe in bundle.probes(graph.size)[: None if demands.every_probe else 1]:
+    # A step down never gets large flat areas, such as the padding: see `LoadedGraphs.serving`.
+    for probe in bundle.probes(graph.size, padded=not graph.is_a_step_down)[: None if demands.every_probe else 1]:
         for first in range(min(2, graph.batch)):  # So each place is checked once, and can't copy the next one's answer.
             places = range(first, graph.batch, 2)
             images = [probe.image if place in places else probe.image[:, ::-1] for place in range(graph.batch)]

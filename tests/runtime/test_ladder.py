@@ -57,6 +57,19 @@ def test_a_steep_model_gets_no_allowance_for_a_step_that_its_user_did_not_ask_fo
         assert runtime.precision == "fp32"
 
 
+@with_bf16
+@pytest.mark.parametrize("colour", [0, 255, (40, 90, 200)])
+def test_an_image_with_a_large_flat_area_runs_in_fp32(bundle, cli, colour):
+    bordered = IMAGE.copy()
+    bordered[:32] = colour
+    with Runtime(bundle, "openvino") as runtime:
+        assert runtime.precision == "bf16-blocks" and not runtime.graphs.exact.sessions
+        assert_close(runtime.predict(bordered).probability, MODEL.predict(bordered))
+        assert not Parity.between(runtime.predict(IMAGE).probability, MODEL.predict(IMAGE)).passes("fp32")
+    done = cli("verify", "--bundle", bundle, "--device", "cpu")
+    assert done.code == 0 and "computes in bf16-blocks" in done.out and "computes in fp32" in done.out
+
+
 def test_fp32_can_be_asked_for(bundle, cli):
     with Runtime(bundle, device="cpu", precision="fp32") as runtime:
         assert runtime.precision == "fp32"

@@ -60,7 +60,9 @@ def workload_of_size(bundle: Bundle, size: Size | None) -> Workload:
     Image.fromarray(bundle.probes(bundle.sizes[-1])[0].image[: size.height, : size.width]).save(
         content, "JPEG", quality=92
     )
-    return Workload(str(size), [EncodedImage(content.getvalue(), "a probe")], bundle.probes(bundle.size_for(*size))[0])
+    return Workload(
+        str(size), [EncodedImage(content.getvalue(), "a probe")], bundle.probes(bundle.size_for(*size), padded=False)[0]
+    )
 
 
 def workload_of_files(bundle: Bundle, paths: Sequence[Path]) -> Workload:
