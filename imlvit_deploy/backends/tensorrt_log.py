@@ -61,13 +61,16 @@ def _tensors(text: str) -> list[Tensor]:
 def _cost(kernel: re.Match[str]) -> KernelCost:
     read, written = _tensors(kernel["read"]), _tensors(kernel["written"])
     moved = sum(tensor.nbytes for tensor in read + written)
-    if not read or not written:
+    if not read or not written or len(written[0].shape) < 2:
         return KernelCost("other", moved, 0)
     output = written[0].shape
     if "mha" in kernel["tactic"]:
         return KernelCost("attention", moved, _attention_flops(read, output))
     if kernel["kind"] == "correlation" or "Corr" in kernel["name"]:
-        weight = next(tensor.shape for tensor in read[1:] if len(tensor.shape) == 4)
+        # (outputs, inputs, rows, columns), among a residual and a bias that have four axes too.
+        weight = next(
+            (tensor.shape for tensor in read[1:] if len(tensor.shape) == 4 and tensor.shape[0] == output[1]), (0, 0)
+        )
         return KernelCost("convolution", moved, 2 * math.prod(output) * math.prod(weight[1:]))
     if kernel["kind"] in ("gemm", "runtime_fusion"):
         depth, dtype = _product_depth(read, output)
