@@ -37,8 +37,8 @@ Contenders = dict[str, Callable[[], Callable[[], Runner]]]
 
 
 def on_a_cpu(bundle: Bundle) -> Contenders:
-    def ours(precision: Any, backend: str, **options: str) -> Callable[[], Runner]:
-        return partial(RuntimeRunner, kept_bundle("sam", precision), backend, **options)
+    def ours(exported_as: Any, backend: str, **options: str) -> Callable[[], Runner]:
+        return partial(RuntimeRunner, kept_bundle("sam", exported_as), backend, **options)
 
     plain = partial(export_plain, bundle, "fp32", 1)
     return {

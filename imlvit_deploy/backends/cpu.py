@@ -14,6 +14,7 @@ from imlvit_deploy.bundle.folder import Bundle
 from imlvit_deploy.bundle.manifest import INPUT, LOGITS, OUTPUT, Graph, Step
 from imlvit_deploy.cuda.arrays import DeviceArray
 from imlvit_deploy.errors import InputError
+from imlvit_deploy.system.allocator import return_freed_memory
 from imlvit_deploy.system.environment import cores, processor
 
 Tensors = dict[str, Any]
@@ -50,6 +51,7 @@ class CpuBackend(Backend):
         for step in graph.steps:
             steps.append(self._loaded.get(step) or self.load_step(bundle, step))
             self._loaded[step] = steps[-1]
+            return_freed_memory()
         return CpuSession(self, graph, steps)
 
     def accept_device_memory(self) -> NoReturn:
@@ -87,9 +89,10 @@ class CpuSession(Session):
             return Timing(placed - start, computed - placed, time.perf_counter() - computed)
 
     def compute(self, canvas: np.ndarray) -> Tensors:
-        for idle in self.backend.last_run:
-            if idle not in self.steps:
-                idle.free_working_memory()
+        if idle := [step for step in self.backend.last_run if step not in self.steps]:
+            for loaded in idle:
+                loaded.free_working_memory()
+            return_freed_memory()
         self.backend.last_run = self.steps
         tensors = {INPUT: canvas}
         for index, (step, loaded) in enumerate(zip(self.graph.steps, self.steps, strict=True)):

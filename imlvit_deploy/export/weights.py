@@ -43,9 +43,7 @@ class WeightStore:
                 first, end = (start + offset for offset in entry["data_offsets"])
                 self._remember(REFERENCE, content, first, end - first)
                 if name.endswith("qkv.weight"):
-                    third = (end - first) // 3
-                    for offset in range(first, end, third):
-                        self._remember(REFERENCE, content, offset, third)
+                    self._remember_thirds(Span(REFERENCE, first, end - first), memoryview(content)[first:end])
 
     def write_standalone(self, model: ir.Model) -> Stage:
         """Write model.onnx with its weights inside it. The other stages of its precision then read them from there."""
@@ -62,13 +60,22 @@ class WeightStore:
         found = hashlib.sha256(memoryview(content)[offset : offset + length]).hexdigest()
         self._spans.setdefault(found, Span(file, offset, length))
 
+    def _remember_thirds(self, span: Span, matrix: memoryview) -> None:
+        """Some forms take q, k and v from one product and others from three, which can read the same bytes."""
+        third = span.length // 3
+        for start in range(0, span.length, third):
+            found = hashlib.sha256(matrix[start : start + third]).hexdigest()
+            self._spans.setdefault(found, Span(span.file, span.offset + start, third))
+
     def place(self, array: np.ndarray) -> Span:
         name = self._hash(array)
         if name not in self._spans:
             with (self.folder / WEIGHTS).open("ab") as file:
                 file.write(bytes(-file.tell() % ALIGNMENT))
-                self._spans[name] = Span(WEIGHTS, file.tell(), array.nbytes)
+                span = self._spans[name] = Span(WEIGHTS, file.tell(), array.nbytes)
                 file.write(_bytes(array))
+            if array.ndim == 2 and len(array) == 3 * array.shape[1]:
+                self._remember_thirds(span, _bytes(array))
         return self._spans[name]
 
     def write_stage(self, model: ir.Model, name: str, any_size: bool, key: str | None = None) -> Stage:

@@ -5,6 +5,7 @@ from imlvit_deploy.bundle.folder import Bundle
 from imlvit_deploy.bundle.parity import Parity
 from imlvit_deploy.export import package as packaging
 from imlvit_deploy.export.writer import export
+from imlvit_deploy.model.reference.checkpoint import load_checkpoint
 from tests.support import assert_close, contents, micro_checkpoint, picture, save
 
 MODEL = micro_checkpoint().model
@@ -28,6 +29,13 @@ def test_for_a_cpu_an_fp16_model_is_stored_in_fp16(package, micro, backend):
     assert (slim / "weights.bin").stat().st_size < 0.6 * (micro / "reference.safetensors").stat().st_size
     with Runtime(slim, backend, device="cpu") as runtime:
         assert Parity.between(runtime.predict(IMAGE).probability, MODEL.predict(IMAGE)).passes("fp16")
+
+
+def test_forms_that_split_the_qkv_product_share_its_weights(package, tiny):
+    stored = (package(tiny, "cpu") / "weights.bin").read_bytes()
+    for block in load_checkpoint(tiny / "reference.safetensors").model.encoder_net.blocks:
+        for third in block.attn.qkv.weight.chunk(3):
+            assert stored.count(third.half().numpy().tobytes()) == 1
 
 
 def test_an_fp32_package_stays_exact(package, tmp_path):
