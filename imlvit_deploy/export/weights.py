@@ -41,9 +41,10 @@ class WeightStore:
         for name, entry in json.loads(content[8:start]).items():
             if name != "__metadata__":
                 first, end = (start + offset for offset in entry["data_offsets"])
-                self._remember(REFERENCE, content, first, end - first)
+                tensor = memoryview(content)[first:end]
+                self._remember(REFERENCE, first, tensor)
                 if name.endswith("qkv.weight"):
-                    self._remember_thirds(Span(REFERENCE, first, end - first), memoryview(content)[first:end])
+                    self._remember_thirds(REFERENCE, first, tensor)
 
     def write_standalone(self, model: ir.Model) -> Stage:
         """Write model.onnx with its weights inside it. The other stages of its precision then read them from there."""
@@ -52,20 +53,18 @@ class WeightStore:
         offset = 0
         for _, array in _large_constants(model):  # They lie in the file in this order.
             offset = content.index(_bytes(array), offset)
-            self._remember(MODEL, content, offset, array.nbytes)
+            self._remember(MODEL, offset, _bytes(array))
             offset += array.nbytes
         return Stage(MODEL, key, _ports(model.graph.inputs), _ports(model.graph.outputs), ())
 
-    def _remember(self, file: str, content: bytes, offset: int, length: int) -> None:
-        found = hashlib.sha256(memoryview(content)[offset : offset + length]).hexdigest()
-        self._spans.setdefault(found, Span(file, offset, length))
+    def _remember(self, file: str, offset: int, tensor: memoryview) -> None:
+        self._spans.setdefault(hashlib.sha256(tensor).hexdigest(), Span(file, offset, len(tensor)))
 
-    def _remember_thirds(self, span: Span, matrix: memoryview) -> None:
+    def _remember_thirds(self, file: str, offset: int, matrix: memoryview) -> None:
         """Some forms take q, k and v from one product and others from three, which can read the same bytes."""
-        third = span.length // 3
-        for start in range(0, span.length, third):
-            found = hashlib.sha256(matrix[start : start + third]).hexdigest()
-            self._spans.setdefault(found, Span(span.file, span.offset + start, third))
+        third = len(matrix) // 3
+        for start in range(0, len(matrix), third):
+            self._remember(file, offset + start, matrix[start : start + third])
 
     def place(self, array: np.ndarray) -> Span:
         name = self._hash(array)
@@ -75,7 +74,7 @@ class WeightStore:
                 span = self._spans[name] = Span(WEIGHTS, file.tell(), array.nbytes)
                 file.write(_bytes(array))
             if array.ndim == 2 and len(array) == 3 * array.shape[1]:
-                self._remember_thirds(span, _bytes(array))
+                self._remember_thirds(WEIGHTS, span.offset, _bytes(array))
         return self._spans[name]
 
     def write_stage(self, model: ir.Model, name: str, any_size: bool, key: str | None = None) -> Stage:
